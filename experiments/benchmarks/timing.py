@@ -1,0 +1,24 @@
+"""Time contenders in turns, so that a noisy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+
+def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int = 21) -> dict[str, float]:
+    """Each contender's median seconds a call, after a first call that compiles."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, call in contenders.items():
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def working_memory(function: Callable[..., Any], *args: Any) -> int:
+    """The bytes that XLA reserves for a call, beyond its arguments and results."""
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes

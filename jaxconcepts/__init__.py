@@ -1,0 +1,1 @@
+"""The mathematics of training for JAX, right to second order."""

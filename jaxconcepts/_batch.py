@@ -1,0 +1,83 @@
+"""What a batch is: examples, the observations within them, and their weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts._checks import as_float
+from jaxconcepts._types import Array, ArrayLike, Batch, PyTree, Shape
+
+
+def unpack(batch: Batch) -> tuple[PyTree, Any, Any]:
+    """Inputs, targets and weights (`None` if absent), checked to hold the same number of examples."""
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        got = f"{len(batch)} parts" if isinstance(batch, tuple | list) else type(batch).__name__
+        raise ValueError(f"batch must be a tuple (inputs, targets) or (inputs, targets, weights), got {got}")
+    inputs, targets, weights = (*batch, None)[:3]
+    targets, weights = (jnp.asarray(part) if isinstance(part, list) else part for part in (targets, weights))
+    count_examples("batch", (inputs, targets, weights if getattr(weights, "ndim", 0) else None))
+    return inputs, targets, weights
+
+
+def count_examples(name: str, tree: PyTree) -> int:
+    """The length of axis 0, which all leaves must share."""
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(
+            f"{name} must hold arrays with the same number of examples along axis 0, got {shapes}"
+        )
+    return shapes[0][0]
+
+
+def observation_shape(outputs_shape: Shape) -> Shape:
+    """The axes that count observations: all but the last, or the only one."""
+    return outputs_shape[:-1] if len(outputs_shape) > 1 else outputs_shape
+
+
+def expand_weights(weights: ArrayLike | None, shape: Shape) -> Array:
+    """Weights of the losses' `shape`, from a leading part of it. A negative weight becomes NaN."""
+    weights = as_float("weights", jnp.ones((), jnp.float32) if weights is None else weights)
+    if weights.shape != shape[: weights.ndim]:
+        raise ValueError(
+            f"weights must have the losses' shape {shape} or a leading part, got {weights.shape}"
+        )
+    return jnp.broadcast_to(align(jnp.where(weights < 0, jnp.nan, weights), len(shape)), shape)
+
+
+def align(array: Array, ndim: int) -> Array:
+    """Append axes of length 1, to broadcast along the leading axes of an array of rank `ndim`."""
+    return jnp.expand_dims(array, tuple(range(array.ndim, ndim)))
+
+
+def live_examples(weights: Array) -> Array:
+    """Which examples have any weight."""
+    return jnp.any(weights != 0, axis=tuple(range(1, weights.ndim)))
+
+
+def stand_in(inputs: PyTree, live: Array) -> PyTree:
+    """The first live example, with its axis 0. Zeros would not do: a model may take their logarithm."""
+    # A masked sum, since indexing would gather a sharded batch.
+    position = jnp.arange(len(live))
+    first = position == jnp.min(jnp.where(live, position, len(live)), initial=len(live))
+
+    def pick(leaf: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.number):
+            return leaf
+        picked = jnp.sum(jnp.where(align(first, leaf.ndim), leaf, 0), axis=0, keepdims=True, dtype=leaf.dtype)
+        return jnp.where(jnp.any(live), picked, 1)
+
+    return jax.lax.stop_gradient(jax.tree.map(pick, inputs))
+
+
+def harmless(inputs: PyTree, live: Array, substitute: PyTree | None = None) -> PyTree:
+    """Replace the inputs of examples that are not `live`, whose NaN would survive a zero cotangent.
+
+    Boolean leaves and keys are kept: they cannot be NaN, and may be the mask of a batch norm.
+    """
+
+    def replace(leaf: Array, other: Array) -> Array:
+        numeric = jnp.issubdtype(leaf.dtype, jnp.number)
+        return jnp.where(align(live, leaf.ndim), leaf, other) if numeric else leaf
+
+    return jax.tree.map(replace, inputs, stand_in(inputs, live) if substitute is None else substitute)
