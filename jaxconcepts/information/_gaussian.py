@@ -1,0 +1,41 @@
+"""The KL divergence between Gaussians."""
+
+import jax.numpy as jnp
+
+from jaxconcepts import _numerics
+from jaxconcepts._arguments import spread
+from jaxconcepts._checks import as_float
+from jaxconcepts._compile import compiled
+from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts.information import _measures
+
+
+@compiled("base")
+def gaussian_kl(
+    mean_p: ArrayLike,
+    log_std_p: ArrayLike,
+    mean_q: ArrayLike,
+    log_std_q: ArrayLike,
+    *,
+    base: float | None = None,
+) -> Array:
+    """`KL(p ‖ q) = log(σq/σp) + (σp² + (μp − μq)²) / (2σq²) − ½`, elementwise.
+
+    The arguments must broadcast to the shape of the largest, so a prior may be given as scalars.
+
+    Returns:
+        An array of that shape, in nats, or in bits with `base=2`. An argument that is not finite gives NaN.
+
+    Examples:
+        >>> print(jc.information.gaussian_kl([0.0, 2.0], [0.0, 0.0], 0.0, 0.0))
+        [0. 2.]
+    """
+    named = {"mean_p": mean_p, "log_std_p": log_std_p, "mean_q": mean_q, "log_std_q": log_std_q}
+    arrays = {name: as_float(name, value) for name, value in named.items()}
+    shape = max((array.shape for array in arrays.values()), key=lambda s: (len(s), 0 in s, s))
+    parts = [spread(name, array, shape) for name, array in arrays.items()]
+    valid = jnp.all(jnp.isfinite(jnp.stack(parts)), axis=0)
+    mean_p, log_std_p, mean_q, log_std_q = (jnp.where(valid, part, 0) for part in parts)
+    distance = _numerics.standardize(mean_p - mean_q, log_std_q)
+    nats = (_numerics.phi(2 * (log_std_p - log_std_q)) + distance**2) / 2
+    return _measures.in_base(nats, base, valid[..., None])

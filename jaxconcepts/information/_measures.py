@@ -1,0 +1,94 @@
+"""Entropy and divergences of given distributions, with derivatives in closed form.
+
+Differentiating the sums term by term would give terms that cancel, and take the digits with them.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts._arguments import nan_unless, option
+from jaxconcepts._numerics import SERIES_RADIUS, expm1, finite_part, phi_series, refined, softplus
+from jaxconcepts._simplex import centered, expectation
+from jaxconcepts._types import Array
+from jaxconcepts.information._pairs import Pair
+
+
+def in_base(nats: Array, base: Any, valid: Array) -> Array:
+    """Convert from nats, with NaN for the rows that are not `valid`."""
+    if base is not None:
+        base, allowed = option("base", base, "finite and above 1", lambda x: (x > 1) & (x < jnp.inf))
+        nats = nan_unless(allowed, nats / jnp.log(jnp.where(allowed, base, 2)))
+    return nan_unless(valid[..., 0], nats)
+
+
+@jax.custom_jvp
+def entropy(p: Array, log_p: Array, shifted: Array) -> Array:
+    """`−Σ p log p`. Its slope uses `shifted = log p + constant`, which keeps its digits near uniformity."""
+    return expectation(p, -log_p)
+
+
+@entropy.defjvp
+def _entropy_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return entropy(*primals), -jnp.sum(finite_part(primals[2]) * tangents[0], axis=-1)
+
+
+def _kl(pair: Pair) -> Array:
+    """`Σ p·φ(u)`, a sum of terms that are never negative."""
+    p, _, difference, u = pair
+    far = jnp.where(u == -jnp.inf, jnp.inf, difference - p * finite_part(u))
+    return jnp.sum(jnp.where(jnp.abs(u) < SERIES_RADIUS, p * phi_series(u), far), axis=-1)
+
+
+@jax.custom_jvp
+def kl(pair: Pair) -> Array:
+    """KL, differentiated through the probabilities."""
+    return _kl(pair)
+
+
+@kl.defjvp
+def _kl_jvp(primals: tuple[Pair], tangents: tuple[Pair]) -> tuple[Array, Array]:
+    (pair,), (dot,) = primals, tangents
+    u = jnp.where(pair.log_ratio == -jnp.inf, 0, pair.log_ratio)
+    return kl(pair), -jnp.sum(finite_part(u) * dot.p + expm1(-u) * dot.q, axis=-1)
+
+
+@jax.custom_jvp
+def kl_of_logits(pair: Pair, p_logits: Array, q_logits: Array) -> Array:
+    """KL, differentiated through the logits: the slope in `q` holds `p/q`, which may overflow."""
+    return _kl(pair)
+
+
+@kl_of_logits.defjvp
+def _kl_of_logits_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    (pair, _, _), (_, p_logits_dot, q_logits_dot) = primals, tangents
+    p_slope = -pair.p * centered(pair.p, finite_part(pair.log_ratio))
+    return kl_of_logits(*primals), jnp.sum(p_slope * p_logits_dot + pair.difference * q_logits_dot, axis=-1)
+
+
+@jax.custom_jvp
+def js(pair: Pair) -> Array:
+    """`½ Σ p log(p/m) + q log(q/m)` with `m = (p + q)/2`."""
+    p, q, _, u = pair
+    # The two halves cancel to first order in u; in t = (q − p)/(q + p) nothing does.
+    t = jnp.tanh(u / 2)
+    near = (p + q) / 4 * (t * u + jnp.log1p(-t * t))
+    far = (p * finite_part(math.log(2) - softplus(u)) + q * finite_part(math.log(2) - softplus(-u))) / 2
+    return jnp.sum(jnp.where(jnp.abs(u) < 2, near, far), axis=-1)
+
+
+@js.defjvp
+def _js_jvp(primals: tuple[Pair], tangents: tuple[Pair]) -> tuple[Array, Array]:
+    (pair,), (dot,) = primals, tangents
+    value = js(pair)
+    apart = value[..., None] > math.log(2) / 2
+
+    def slope(u: Array) -> Array:
+        """`log(p/m) = log 2 − softplus(u)`. Constants do not count, and far apart `log 2` drowns the rest."""
+        plain = -softplus(u)
+        whole = jnp.where(u < 1, -jnp.log1p(jnp.expm1(u) / 2), math.log(2) + plain)
+        return finite_part(refined(plain, jnp.where(apart, plain, whole)))
+
+    return value, jnp.sum(slope(pair.log_ratio) * dot.p + slope(-pair.log_ratio) * dot.q, axis=-1) / 2

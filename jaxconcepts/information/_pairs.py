@@ -1,0 +1,90 @@
+"""Two distributions side by side, with their difference exact however close they are."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from jaxconcepts import _numerics, _simplex
+from jaxconcepts._arguments import is_number, positive
+from jaxconcepts._numerics import SERIES_RADIUS, phi_series, refined
+from jaxconcepts._simplex import total
+from jaxconcepts._types import Array
+
+
+class Pair(NamedTuple):
+    p: Array
+    q: Array
+    difference: Array
+    """`q − p`."""
+    log_ratio: Array
+    """`log q − log p`, and `inf` wherever `p` is 0."""
+
+
+def from_logits(p_logits: Array, q_logits: Array, temperature: Any) -> tuple[Pair, Array, Array, Array]:
+    """The pair, both sets of shifted logits, and which rows are valid."""
+    a, b = _simplex.shift(p_logits, temperature), _simplex.shift(q_logits, temperature)
+    (p, log_p), (q, log_q) = _simplex.softmax(a.logits), _simplex.softmax(b.logits)
+
+    # Shifting rounds each logit, by more than close logits differ. So subtract them first.
+    gap, gap_error = _numerics.two_difference(q_logits, p_logits)
+    offset, offset_error = _numerics.two_difference(b.peak, a.peak)
+    v = (gap - offset) + (gap_error - offset_error)
+    v = v if is_number(temperature, 1) else v / positive("temperature", temperature)[0]
+    v = jnp.where(jnp.isfinite(v), v, _log_ratio(a.logits, b.logits))
+
+    p_weights, q_weights = jnp.exp(a.logits), jnp.exp(b.logits)
+    p_total, q_total = jnp.maximum(total(p_weights), 1), jnp.maximum(total(q_weights), 1)
+    growth = total(_difference(p_weights, q_weights, v)) / p_total
+    u = v - jnp.where(growth > -0.5, jnp.log1p(growth), jnp.log(q_total / p_total))
+
+    difference, u = stop_gradient((_difference(p, q, u), u))
+    pair = Pair(p, q, refined(q - p, difference), refined(_log_ratio(log_p, log_q), u))
+    return pair, a.logits, b.logits, a.valid & b.valid & (a.empty == b.empty)
+
+
+def from_counts(p_counts: Array, q_counts: Array) -> Pair:
+    (p, log_p), (q, log_q) = _simplex.normalize(p_counts), _simplex.normalize(q_counts)
+    # Normalizing rounds each count, by more than close distributions differ. So subtract them first.
+    p_counts, q_counts = stop_gradient((p_counts, q_counts))
+    excess = _numerics.minus_product(q_counts, total(q_counts) / total(p_counts), p_counts)
+    return _from_difference(p, q, _log_ratio(log_p, log_q), _simplex.balanced(p, excess) / total(q_counts))
+
+
+def from_table(counts: Array) -> Pair:
+    """A joint distribution and the product of its marginals, each flattened."""
+
+    def flat(table: Array) -> Array:
+        return table.reshape(*table.shape[:-2], table.shape[-2] * table.shape[-1])
+
+    row_counts = counts.sum(-1)
+    p, log_p = _simplex.normalize(flat(counts))
+    (rows, log_rows), (columns, log_columns) = map(_simplex.normalize, (row_counts, counts.sum(-2)))
+    q = flat(rows[..., :, None] * columns[..., None, :])
+    log_q = flat(log_rows[..., :, None] + log_columns[..., None, :])
+
+    # The excess over independence sums to 0 along rows and columns; imposing that undoes the rounding of
+    # the marginals.
+    excess = _numerics.minus_product(
+        *stop_gradient((counts, row_counts[..., :, None], columns[..., None, :]))
+    )
+    excess = _simplex.balanced(columns[..., None, :], excess)
+    excess = _simplex.balanced(rows[..., None, :], excess.mT).mT
+    return _from_difference(p, q, _log_ratio(log_p, log_q), -flat(excess) / total(row_counts))
+
+
+def _from_difference(p: Array, q: Array, log_ratio: Array, difference: Array) -> Pair:
+    close = jnp.abs(q - p) < p / 2
+    accurate_difference = stop_gradient(jnp.where(close, difference, q - p))
+    accurate_log_ratio = jnp.log1p(accurate_difference / stop_gradient(p))
+    log_ratio = refined(log_ratio, jnp.where(close, accurate_log_ratio, log_ratio))
+    return Pair(p, q, refined(q - p, accurate_difference), log_ratio)
+
+
+def _log_ratio(log_p: Array, log_q: Array) -> Array:
+    return jnp.where(log_p == -jnp.inf, jnp.inf, log_q - log_p)
+
+
+def _difference(p: Array, q: Array, u: Array) -> Array:
+    """`q − p`, given `u = log q − log p`."""
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * (u + phi_series(u)), q - p)

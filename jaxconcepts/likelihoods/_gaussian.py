@@ -1,0 +1,141 @@
+"""Likelihoods of real numbers."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts import information, losses
+from jaxconcepts._arguments import nan_unless, only_valid, positive, same_shape
+from jaxconcepts._checks import as_float
+from jaxconcepts._compile import as_arrays, compiled
+from jaxconcepts._numerics import standardize
+from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts.likelihoods._protocol import per_observation
+
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gaussian:
+    """The `Likelihood` that `gaussian` returns."""
+
+    std: ArrayLike | None = None
+
+    @compiled()
+    def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
+        outputs, targets = same_shape(outputs=outputs, targets=targets)
+        return per_observation(
+            self._half_square(targets - outputs) + jnp.log(self._std(outputs)) + _LOG_ROOT_TWO_PI
+        )
+
+    @compiled()
+    def sample(self, key: Array, outputs: ArrayLike) -> Array:
+        outputs = as_float("outputs", outputs)
+        return outputs + self._std(outputs) * jax.random.normal(key, outputs.shape, outputs.dtype)
+
+    @compiled()
+    def kl(self, outputs_p: ArrayLike, outputs_q: ArrayLike) -> Array:
+        outputs_p, outputs_q = same_shape(outputs_p=outputs_p, outputs_q=outputs_q)
+        return per_observation(self._half_square(outputs_p - outputs_q))
+
+    @compiled()
+    def fisher_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
+        return self.fisher_sqrt_matvec(outputs, self.fisher_sqrt_matvec(outputs, vector))
+
+    @compiled()
+    def fisher_sqrt_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
+        outputs, vector = same_shape(outputs=outputs, vector=vector)
+        return vector / self._std(outputs)
+
+    def _std(self, outputs: Array) -> Array:
+        value = 1.0 if self.std is None else self.std
+        std, allowed = positive("std", value, shape=outputs.shape[-1:] if outputs.ndim > 1 else ())
+        return jnp.broadcast_to(nan_unless(allowed, std), outputs.shape)
+
+    def _half_square(self, residual: Array) -> Array:
+        finite = jnp.isfinite(residual)  # Kept out of the division, where it would spoil the slope in `std`.
+        scaled = jnp.where(finite, jnp.where(finite, residual, 0) / self._std(residual), residual)
+        return losses.squared_error(scaled, 0.0) / 2
+
+
+def gaussian(std: ArrayLike | None = None) -> Gaussian:
+    """Independent real targets, from means of the same shape.
+
+    The loss is `(y − μ)²/(2σ²) + log(σ√(2π))`, and the Fisher is `1/σ²`.
+
+    Args:
+        std: `σ`, a positive scalar, or one for each of the D columns of `(..., D)` means. With `None`,
+            losses and matrices use 1, and `inference.maximum_likelihood` estimates it.
+
+    Examples:
+        >>> print(jc.likelihoods.gaussian(std=0.5).kl([0.0, 0.0], [1.0, 2.0]))
+        [2. 8.]
+    """
+    if isinstance(std, list | tuple):
+        std = as_arrays(list(std))
+    if std is not None:
+        positive("std", std, shape=getattr(std, "shape", ())[-1:])
+    return Gaussian(std)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeteroscedasticGaussian:
+    """The `Likelihood` that `heteroscedastic_gaussian` returns."""
+
+    @compiled()
+    def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
+        def loss(residual: Array, log_std: Array) -> Array:
+            return standardize(residual, log_std) ** 2 / 2 + log_std + _LOG_ROOT_TWO_PI
+
+        mean, log_std = _halves("outputs", outputs)
+        mean, targets = same_shape(means=mean, targets=targets)
+        residual = targets - mean
+        return only_valid(loss, jnp.isfinite(residual) & jnp.isfinite(log_std), residual, log_std).sum(-1)
+
+    @compiled()
+    def sample(self, key: Array, outputs: ArrayLike) -> Array:
+        mean, log_std = _halves("outputs", outputs)
+        return mean + jnp.exp(log_std) * jax.random.normal(key, mean.shape, mean.dtype)
+
+    @compiled()
+    def kl(self, outputs_p: ArrayLike, outputs_q: ArrayLike) -> Array:
+        p, q = same_shape(outputs_p=outputs_p, outputs_q=outputs_q)
+        return information.gaussian_kl(*_halves("outputs_p", p), *_halves("outputs_q", q)).sum(-1)
+
+    @compiled()
+    def fisher_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
+        return _scale(outputs, vector, power=1)
+
+    @compiled()
+    def fisher_sqrt_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
+        return _scale(outputs, vector, power=0.5)
+
+
+def heteroscedastic_gaussian() -> HeteroscedasticGaussian:
+    """Real targets of shape `(..., D)`, from outputs of shape `(..., 2D)`: D means, then D log stds.
+
+    The loss is `(y − μ)²/(2σ²) + log(σ√(2π))`. The Fisher is diagonal: `1/σ²` for a mean, 2 for a log std.
+
+    Examples:
+        >>> print(jc.likelihoods.heteroscedastic_gaussian().fisher_matvec([[5.0, 0.0]], [[1.0, 1.0]]))
+        [[1. 2.]]
+    """
+    return HeteroscedasticGaussian()
+
+
+def _halves(name: str, outputs: ArrayLike) -> list[Array]:
+    outputs = as_float(name, outputs)
+    if not outputs.ndim or outputs.shape[-1] % 2:
+        raise ValueError(f"{name} must have the shape (..., 2D), means then log stds, got {outputs.shape}")
+    return jnp.split(outputs, 2, axis=-1)
+
+
+def _scale(outputs: ArrayLike, vector: ArrayLike, power: float) -> Array:
+    """A power of the diagonal Fisher times `vector`."""
+    outputs, vector = same_shape(outputs=outputs, vector=vector)
+    (_, log_std), (along_mean, along_log_std) = _halves("outputs", outputs), _halves("vector", vector)
+    return jnp.concatenate([standardize(along_mean, 2 * power * log_std), 2**power * along_log_std], axis=-1)

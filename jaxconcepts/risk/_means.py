@@ -1,0 +1,135 @@
+"""Means of losses: over data, and over a distribution."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts import _batch, _sharding
+from jaxconcepts._arguments import nan_unless, option
+from jaxconcepts._checks import as_float, check_count
+from jaxconcepts._compile import compiled
+from jaxconcepts._types import Array, ArrayLike, AxisName, Batch, Model, PyTree
+from jaxconcepts.likelihoods import Likelihood
+
+
+@compiled("axis_name")
+def empirical(losses: ArrayLike, weights: ArrayLike | None = None, *, axis_name: AxisName = None) -> Array:
+    """The weighted mean `Σ w·loss / Σ w`.
+
+    Args:
+        losses: Of any shape.
+        weights: Of that shape or a leading part of it; `None` means ones. A zero weight removes its loss
+            even if that is NaN.
+        axis_name: Under `shard_map`, the axis over whose devices both sums run.
+
+    Returns:
+        A scalar, which is 0 if there is no weight at all, and NaN if a weight is negative.
+
+    Examples:
+        >>> print(jc.risk.empirical([1.0, 5.0, np.nan], weights=[3, 1, 0]))
+        2.0
+    """
+    losses = as_float("losses", losses)
+    weights = _batch.expand_weights(weights, losses.shape).astype(jnp.result_type(losses, jnp.float32))
+    # A finite loss stays, so that the derivative in its weight is right at 0 too.
+    losses = jnp.where((weights == 0) & ~jnp.isfinite(losses), 0, losses)
+    weighted, total = _sharding.psum((jnp.sum(weights * losses), jnp.sum(weights)), axis_name)
+    return weighted / jnp.where(total == 0, 1, total)
+
+
+@compiled("strength", "axis_name")
+def structural(
+    losses: ArrayLike,
+    penalty: ArrayLike,
+    strength: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    axis_name: AxisName = None,
+) -> Array:
+    """`empirical(losses, weights) + strength · penalty`, for a scalar penalty and a strength of at least 0.
+
+    Examples:
+        >>> print(jc.risk.structural([1.0, 3.0], penalty=10.0, strength=0.5))
+        7.0
+    """
+    penalty = as_float("penalty", penalty)
+    if penalty.ndim:
+        raise ValueError(f"penalty must be a scalar, got shape {penalty.shape}")
+    strength, allowed = option("strength", strength, "at least 0", lambda x: x >= 0)
+    return nan_unless(allowed, empirical(losses, weights, axis_name=axis_name) + strength * penalty)
+
+
+class Estimate(NamedTuple):
+    """A Monte Carlo mean and its standard error."""
+
+    mean: Array
+    standard_error: Array
+
+
+@compiled("num_samples")
+def expected(
+    key: Array, loss_fn: Callable[[PyTree], Array], sampler: Callable[[Array], PyTree], num_samples: int
+) -> Estimate:
+    """The Monte Carlo estimate of `E[loss_fn(sample)]`, and its standard error `s/√n`.
+
+    Args:
+        key: Split into one key a sample.
+        loss_fn: `loss_fn(sample)`, a scalar.
+        sampler: `sampler(key)`, one sample as an array or a pytree.
+        num_samples: `n`, at least 2.
+
+    Examples:
+        >>> mean, error = jc.risk.expected(jax.random.key(0), jnp.square, jax.random.normal, 20_000)
+        >>> print(f"{mean:.1f} ± {error:.2f}")
+        1.0 ± 0.01
+    """
+    check_count("num_samples", num_samples, minimum=2)
+    losses = jax.vmap(lambda key: as_float("loss_fn", loss_fn(sampler(key))))(
+        jax.random.split(key, num_samples)
+    )
+    if losses.ndim != 1:
+        raise ValueError(f"loss_fn must return a scalar for one sample, got shape {losses.shape[1:]}")
+    return Estimate(jnp.mean(losses), jnp.std(losses, ddof=1) / num_samples**0.5)
+
+
+@compiled("model", "likelihood", "axis_name")
+def nll(
+    model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, *, axis_name: AxisName = None
+) -> Array:
+    """The mean negative log likelihood per observation, `−Σ w·log p(y | model(params, x)) / Σ w`.
+
+    Args:
+        model: `model(params, inputs) -> outputs`, with examples along axis 0.
+        likelihood: The distribution of a target given its outputs.
+        params: A pytree.
+        batch: `(inputs, targets)` or `(inputs, targets, weights)`. An example without any weight may hold
+            anything, NaN included: the model sees another example's inputs in its place.
+        axis_name: Under `shard_map`, the axis over which the batch is split.
+
+    Examples:
+        >>> batch = np.array([1.0, np.nan]), np.array([1, 0]), np.array([1, 0])
+        >>> print(f"{jc.risk.nll(jnp.multiply, jc.likelihoods.bernoulli(), 0.0, batch):.5f}")
+        0.69315
+    """
+    inputs, targets, weights = _batch.unpack(batch)
+    if targets is None:
+        raise ValueError("batch must hold targets to have a likelihood, got None")
+    if weights is not None and jnp.ndim(weights):
+        inputs = _batch.harmless(inputs, _batch.live_examples(weights))
+    outputs = model(params, inputs)
+    if not hasattr(outputs, "shape"):
+        raise ValueError(f"model must return one array, got {type(outputs).__name__}")
+    shape = _batch.observation_shape(outputs.shape)
+    if weights is not None:
+        # Cuts the gradient of whatever a likelihood makes of a padded observation.
+        live = _batch.align(_batch.expand_weights(weights, shape) != 0, outputs.ndim)
+        outputs = jnp.where(live, outputs, jax.lax.stop_gradient(outputs))
+    losses = likelihood.nll(outputs, targets)
+    if losses.shape != shape:
+        raise ValueError(
+            f"likelihood.nll must give one loss an observation, {shape} for outputs of shape "
+            f"{outputs.shape}, got {losses.shape}"
+        )
+    return empirical(losses, weights, axis_name=axis_name)
