@@ -26,15 +26,12 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         signature = inspect.signature(function)
 
-        def run(treedef: Any, fixed: tuple[_Fixed | None, ...], traced: list[Any]) -> R:
-            leaves = [
-                array if held is None else held.value for held, array in zip(fixed, traced, strict=True)
-            ]
+        def run(arguments: PyTree) -> R:
             call: Callable[..., R] = function
-            return call(**jax.tree.unflatten(treedef, leaves))
+            return call(**thaw(arguments))
 
         run.__name__ = run.__qualname__ = function.__name__
-        jitted = jax.jit(run, static_argnums=(0, 1))
+        jitted = jax.jit(run)
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -42,13 +39,34 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
                 name: jax.tree.map(_as_option, value) if name in static else as_arrays(value)
                 for name, value in signature.bind(*args, **kwargs).arguments.items()
             }
-            leaves, treedef = jax.tree.flatten(arguments)
-            fixed = tuple(None if _is_traceable(leaf) else _Fixed(leaf) for leaf in leaves)
-            return jitted(treedef, fixed, [leaf if _is_traceable(leaf) else None for leaf in leaves])
+            return jitted(freeze(arguments))
 
         return wrapper
 
     return decorate
+
+
+def freeze(tree: PyTree) -> PyTree:
+    """Hide from JAX's transformations every leaf that is not an array."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array | np.ndarray) else _Fixed(leaf), tree)
+
+
+def thaw(tree: PyTree) -> PyTree:
+    """Undo `freeze`."""
+
+    def is_fixed(node: Any) -> bool:
+        return isinstance(node, _Fixed)
+
+    return jax.tree.map(lambda node: node.value if is_fixed(node) else node, tree, is_leaf=is_fixed)
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether Python can read the value now, which it cannot under `jit` or `vmap`."""
+    try:
+        np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return False
+    return True
 
 
 def as_arrays(tree: PyTree) -> PyTree:
@@ -88,10 +106,7 @@ def _as_option(leaf: Any) -> Any:
     return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
-def _is_traceable(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
-
-
+@jax.tree_util.register_static
 class _Fixed:
     """A static argument, compared by value, or by identity if it has no hash."""
 
