@@ -1,1 +1,27 @@
 """The mathematics of training for JAX, right to second order."""
+
+from jaxconcepts import (
+    fisher,
+    inference,
+    information,
+    layers,
+    likelihoods,
+    losses,
+    optim,
+    penalties,
+    risk,
+    train,
+)
+
+__all__ = [
+    "fisher",
+    "inference",
+    "information",
+    "layers",
+    "likelihoods",
+    "losses",
+    "optim",
+    "penalties",
+    "risk",
+    "train",
+]

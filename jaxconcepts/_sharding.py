@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxconcepts._compile import freeze, thaw
 from jaxconcepts._types import Array, AxisName, PyTree
 
 R = TypeVar("R")
@@ -41,13 +42,16 @@ def with_auto_axes(function: Callable[..., R], *args: PyTree) -> R:
 
     There the results come back replicated. Sharded arrays must be among `args`, not closed over.
     """
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(freeze(args))]
     mesh = next((mesh for mesh in [*meshes, jax.sharding.get_abstract_mesh()] if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
         replicated = NamedSharding(mesh, PartitionSpec())
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=replicated)(*args)
+        auto = jax.sharding.auto_axes(
+            lambda args: function(*thaw(args)), axes=mesh.explicit_axes, out_sharding=replicated
+        )
+        return auto(freeze(args))
 
 
 def sum_over_chunks(function: Callable[[PyTree, Array], PyTree], data: PyTree, chunk_size: int) -> PyTree:

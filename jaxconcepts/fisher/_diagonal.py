@@ -1,0 +1,62 @@
+"""A Fisher matrix with only its diagonal stored."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from jaxconcepts._types import Array, ArrayLike, PyTree
+from jaxconcepts.fisher._matrix import as_vector, check_dense_size, damped, precise
+
+
+class Diagonal(NamedTuple):
+    """A `StoredMatrix` of P numbers."""
+
+    entries: PyTree
+    """Shaped like the parameters."""
+    num_observations: Array
+
+    @precise()
+    def matvec(self, vector: PyTree) -> PyTree:
+        return jax.tree.map(jnp.multiply, self.entries, as_vector(vector, self.entries))
+
+    @precise()
+    def quadratic(self, vector: PyTree) -> Array:
+        return optax.tree.vdot(as_vector(vector, self.entries), self.matvec(vector))
+
+    @damped
+    @precise()
+    def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
+        return jax.tree.map(jnp.divide, as_vector(vector, self.entries), self._plus(damping))
+
+    @precise()
+    def to_dense(self) -> Array:
+        check_dense_size(self.entries)
+        return jnp.diag(self.eigenvalues())
+
+    def diagonal(self) -> PyTree:
+        return jax.tree.map(jnp.asarray, self.entries)
+
+    @precise()
+    def trace(self) -> Array:
+        return jnp.asarray(optax.tree.sum(self.entries))
+
+    @precise()
+    def eigenvalues(self) -> Array:
+        return ravel_pytree(self.entries)[0]
+
+    @damped
+    @precise()
+    def logdet(self, *, damping: ArrayLike) -> Array:
+        return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.log, self._plus(damping))))
+
+    @damped
+    @precise()
+    def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
+        noise = optax.tree.random_like(key, self.entries)
+        return jax.tree.map(lambda draw, precision: draw / jnp.sqrt(precision), noise, self._plus(damping))
+
+    def _plus(self, damping: ArrayLike) -> PyTree:
+        return jax.tree.map(lambda entries: entries + jnp.asarray(damping, entries.dtype), self.entries)

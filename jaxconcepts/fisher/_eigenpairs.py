@@ -1,0 +1,111 @@
+"""The largest eigenvalues of a Fisher matrix, and their eigenvectors."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from matfree import decomp
+
+from jaxconcepts._checks import as_float_tree, check_count
+from jaxconcepts._types import Array, PyTree
+from jaxconcepts.fisher._dense import Dense
+from jaxconcepts.fisher._diagonal import Diagonal
+from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
+from jaxconcepts.fisher._matrix import Matrix, nan_where, precise
+from jaxconcepts.fisher._operator import Operator
+
+_LANCZOS_STEPS = 24
+_MAX_RESTARTS = 200
+_MAX_DIRECT = 2048  # Up to here, decomposing a dense matrix takes about a second.
+
+
+@precise("k")
+def eigenpairs(key: Array, matrix: Matrix, k: int) -> tuple[Array, PyTree]:
+    """The `k` largest eigenvalues in descending order, and their unit eigenvectors.
+
+    An operator or a large dense matrix goes through restarted Lanczos iterations, one eigenpair after the
+    other so that a repeated eigenvalue is found each time. A pair that does not converge is NaN.
+
+    Returns:
+        `(k,)` values, and a pytree like the parameters with a leading axis of `k` vectors.
+
+    Examples:
+        >>> batch = np.diag([1.0, 2.0, 3.0]), None
+        >>> matrix = jc.fisher.operator(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(3), batch)
+        >>> values, vectors = jc.fisher.eigenpairs(jax.random.key(0), matrix, 2)
+        >>> print(np.round(values, 3), vectors.shape)
+        [3.    1.333] (2, 3)
+    """
+    check_count("k", k)
+    if not isinstance(matrix, Dense | Diagonal | Kronecker | EigenKronecker | Operator):
+        raise ValueError(f"matrix must be a Fisher matrix, got {type(matrix).__name__}")
+    template = as_float_tree(
+        "params", matrix.template() if isinstance(matrix, Operator) else matrix.diagonal()
+    )
+    flat, unravel = ravel_pytree(template)
+    if k > flat.size:
+        raise ValueError(f"k must be at most the number of parameters, {flat.size}, got {k}")
+
+    if isinstance(matrix, Dense) and flat.size <= _MAX_DIRECT:
+        values, vectors = jnp.linalg.eigh(matrix.entries)
+        return values[::-1][:k], jax.vmap(unravel)(vectors.T[::-1][:k])
+    if isinstance(matrix, Dense | Operator):
+        starts = jax.random.normal(key, (k, flat.size), flat.dtype)
+        values, vectors = _deflate(lambda x: ravel_pytree(matrix.matvec(unravel(x)))[0], starts)
+        return values, jax.vmap(unravel)(vectors)
+    spectral = matrix.decomposed() if isinstance(matrix, Kronecker) else matrix
+    values, positions = jax.lax.top_k(spectral.eigenvalues(), k)
+    units = jax.vmap(unravel)(jax.nn.one_hot(positions, flat.size, dtype=flat.dtype))
+    return values, units if isinstance(spectral, Diagonal) else jax.vmap(spectral.from_eigenbasis)(units)
+
+
+def _deflate(matvec: Callable[[Array], Array], starts: Array) -> tuple[Array, Array]:
+    tolerance = jnp.finfo(starts.dtype).eps ** (2 / 3)
+
+    def next_pair(found: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
+        values, vectors = found
+
+        def project(x: Array) -> Array:
+            return x - (vectors @ x) @ vectors
+
+        def unconverged(state: tuple[Array, Array, Array, Array]) -> Array:
+            value, _, residual, _ = state
+            return residual > tolerance * jnp.maximum(values[0], jnp.abs(value))
+
+        def restart(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            return *_top_ritz_pair(lambda x: project(matvec(x)), project(state[1])), state[3] + 1
+
+        start = jnp.zeros_like(values[0]), starts[index], jnp.full_like(values[0], jnp.inf), jnp.array(0)
+        last = jax.lax.while_loop(
+            lambda state: unconverged(state) & (state[3] < _MAX_RESTARTS), restart, start
+        )
+        vector = project(last[1])
+        value, vector = nan_where(unconverged(last), (last[0], vector / jnp.linalg.norm(vector)))
+        return (values.at[index].set(value), vectors.at[index].set(vector)), None
+
+    empty = jnp.zeros_like(starts[:, 0]), jnp.zeros_like(starts)
+    (values, vectors), _ = jax.lax.scan(next_pair, empty, jnp.arange(len(starts)))
+    order = jnp.argsort(-values)
+    return values[order], vectors[order]
+
+
+def _top_ritz_pair(matvec: Callable[[Array], Array], start: Array) -> tuple[Array, Array, Array]:
+    """The best eigenvalue and eigenvector in a Krylov space, and the norm of their residual."""
+    steps = min(_LANCZOS_STEPS, start.size)
+    start = start / jnp.linalg.norm(start)
+    # Lanczos squares its vectors, which a very confident model's tiny curvature would not survive.
+    scale = jnp.max(jnp.abs(matvec(start)))
+    scale = jnp.where(scale == 0, 1, scale)
+    lanczos = decomp.tridiag_sym(steps, materialize=False, custom_vjp=False)
+    basis, (diagonal, couplings), remainder, _ = lanczos(lambda x: matvec(x) / scale, start)
+
+    # Once a coupling vanishes the space is exhausted, and what follows is noise or NaN.
+    couplings = jnp.append(couplings, jnp.linalg.norm(remainder))
+    coupled = jnp.cumprod(couplings > 8 * jnp.finfo(start.dtype).eps * jax.lax.cummax(jnp.abs(diagonal))) > 0
+    valid = jnp.append(True, coupled[:-1])
+    couplings = jnp.where(coupled, couplings, 0)
+    lower = jnp.diag(jnp.where(valid, diagonal, diagonal[0] - 1)) + jnp.diag(couplings[:-1], -1)
+    values, vectors = jnp.linalg.eigh(lower, symmetrize_input=False)
+    vector = vectors[:, -1] @ jnp.where(valid[:, None], basis, 0)
+    return scale * values[-1], vector, scale * jnp.abs(couplings[-1] * vectors[-1, -1])

@@ -1,0 +1,180 @@
+"""The linear operations on a weight, each read as rows of inputs and rows of output cotangents."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, primitives
+
+from jaxconcepts._types import Array, Shape
+from jaxconcepts.fisher._finder._views import Axis, Run, View, regroup
+from jaxconcepts.fisher._layout import BLOCK, INPUT, OUTPUT, Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One use of a weight, whose gradient is the sum over rows of input ⊗ cotangent.
+
+    The axes of the inputs and of the result are labelled with the weight's runs, or `None` for rows.
+    """
+
+    kind: str
+    view: View
+    roles: dict[Run, str]
+    input_axes: Sequence[Axis | None]
+    result_axes: Sequence[Axis | None]
+    read_inputs: Callable[[Array], Array] = lambda operand: operand
+
+    def layout(self, shape: Shape) -> Layout:
+        runs = _in_storage_order(self._all_roles())
+        groups = [(role, list(group)) for role, group in itertools.groupby(runs, self._all_roles().get)]
+        sizes = tuple(_count(group) for _, group in groups)
+        return Layout(shape, sizes, "".join(str(role) for role, _ in groups))
+
+    def inputs(self, operand: Array) -> Array:
+        """The other operand as `(blocks, *rows, inputs)`. An embedding has one input, the row's index."""
+        read = self.read_inputs
+        for _ in self.view.loops:
+            read = jax.vmap(read)
+        return self._arrange(read(operand), self.input_axes)
+
+    def cotangents(self, cotangent: Array) -> Array:
+        """The result's cotangent as `(blocks, *rows, outputs)`."""
+        return self._arrange(cotangent, self.result_axes)
+
+    def _all_roles(self) -> dict[Run, str]:
+        return self.roles | {run: BLOCK for axis in self.view.loops for run in axis or ()}
+
+    def _arrange(self, array: Array, axes: Sequence[Axis | None]) -> Array:
+        # Rows keep their own axes: merging them could cut across a sharded one.
+        labels: list[Run | int] = []
+        sizes = []
+        for axis, runs in enumerate([*self.view.loops, *axes]):
+            if runs is not None:
+                labels += runs
+                sizes += [run.size for run in runs]
+            elif array.shape[axis] != 1:
+                labels.append(axis)
+                sizes.append(array.shape[axis])
+        ordered = _in_storage_order(label for label in labels if isinstance(label, Run))
+        blocks = [run for run in ordered if self._all_roles()[run] == BLOCK]
+        features = [run for run in ordered if run not in blocks]
+        rows = [label for label in labels if not isinstance(label, Run)]
+        array = jnp.flip(array.reshape(sizes), [labels.index(run) for run in ordered if run.stride < 0])
+        array = array.transpose([labels.index(label) for label in (*blocks, *rows, *features)])
+        return array.reshape(_count(blocks), *(sizes[labels.index(row)] for row in rows), _count(features))
+
+
+def recognise(eqn: JaxprEqn, position: int, view: View) -> Use | None:
+    """The use that `eqn` makes of the weight that is its operand at `position`, if it is a known one."""
+    if eqn.primitive is primitives.dot_general_p:
+        use: Use | None = _dense(eqn, position, view)
+    elif eqn.primitive is primitives.conv_general_dilated_p and position == 1:
+        use = _convolution(eqn, view)
+    elif eqn.primitive is primitives.gather_p and position == 0:
+        use = _embedding(eqn, view)
+    else:
+        return None
+    result: Any = eqn.outvars[0].aval
+    return use if result.size and jnp.issubdtype(result.dtype, jnp.floating) else None
+
+
+def _dense(eqn: JaxprEqn, position: int, view: View) -> Use:
+    contracted, batched = eqn.params["dimension_numbers"]
+    paired = [*contracted[position], *batched[position]]
+    partners = dict(zip([*contracted[1 - position], *batched[1 - position]], paired, strict=True))
+    other: Any = eqn.invars[1 - position].aval
+    free = [runs for axis, runs in enumerate(view.axes) if axis not in paired]
+    blocks = [view.axes[axis] for axis in batched[position]]
+    rows = [None] * (other.ndim - len(paired))
+    return Use(
+        "dense",
+        view,
+        _roles(blocks, [view.axes[axis] for axis in contracted[position]], free),
+        [view.axes[partners[axis]] if axis in partners else None for axis in range(other.ndim)],
+        [*blocks, *free, *rows] if position == 0 else [*blocks, *rows, *free],
+    )
+
+
+def _convolution(eqn: JaxprEqn, view: View) -> Use | None:
+    params = eqn.params
+    image_spec, kernel_spec, result_spec = params["dimension_numbers"]
+    outputs, channels, *window = (view.axes[axis] for axis in kernel_spec)
+    num_groups = params["feature_group_count"]
+    grouped = regroup(outputs, (num_groups, _count(outputs) // num_groups))
+    if grouped is None or params["batch_group_count"] != 1:
+        return None
+    groups, outputs = grouped
+    result: Any = eqn.outvars[0].aval
+
+    def patches(image: Array) -> Array:
+        """`(images, *positions, *window, channels)`, by slices: a convolution that copies is slower."""
+        image = image.transpose(image_spec[0], *image_spec[2:], image_spec[1])
+        gaps = [
+            (*pads, step - 1) for pads, step in zip(params["padding"], params["lhs_dilation"], strict=True)
+        ]
+        image = jax.lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
+        for axis, runs in enumerate(window):
+            stride, dilation = params["window_strides"][axis], params["rhs_dilation"][axis]
+            span = (result.shape[result_spec[2 + axis]] - 1) * stride + 1
+            starts = range(0, _count(runs) * dilation, dilation)
+            shifted = [jax.lax.slice_in_dim(image, start, start + span, stride, 1 + axis) for start in starts]
+            image = jnp.stack(shifted, axis=-2)
+        return image
+
+    return Use(
+        "convolution",
+        view,
+        _roles([groups], [channels, *window], [outputs]),
+        [*[None] * (1 + len(window)), *window, groups + channels],
+        [groups + outputs if axis == result_spec[1] else None for axis in range(result.ndim)],
+        patches,
+    )
+
+
+def _embedding(eqn: JaxprEqn, view: View) -> Use | None:
+    numbers, slice_sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    cut = [axis for axis, runs in enumerate(view.axes) if slice_sizes[axis] != _count(runs)]
+    if len(cut) != 1 or slice_sizes[cut[0]] != 1 or numbers.operand_batching_dims:
+        return None
+    vocabulary = view.axes[cut[0]]
+    if list(vocabulary) != _in_storage_order(run for run in vocabulary if run.stride > 0):
+        return None
+    features = [() if axis in cut else runs for axis, runs in enumerate(view.axes)]
+    kept = [runs for axis, runs in enumerate(features) if axis not in numbers.collapsed_slice_dims]
+    offsets = dict(zip(numbers.offset_dims, kept, strict=True))
+    result: Any = eqn.outvars[0].aval
+    size = _count(vocabulary)
+
+    def row_indices(indices: Array) -> Array:
+        """The same gather from a table of row numbers, which wraps, clips or drops as the real one does."""
+        table = jnp.arange(size).reshape([size if axis in cut else 1 for axis in range(len(features))])
+        return jax.lax.gather(
+            table, indices, numbers, (1,) * table.ndim, mode=eqn.params["mode"], fill_value=size
+        )
+
+    return Use(
+        "embedding",
+        view,
+        _roles([], [vocabulary], features),
+        [() if axis in offsets else None for axis in range(result.ndim)],
+        [offsets.get(axis) for axis in range(result.ndim)],
+        row_indices,
+    )
+
+
+def _roles(blocks: Sequence[Axis], inputs: Sequence[Axis], outputs: Sequence[Axis]) -> dict[Run, str]:
+    by_role = {BLOCK: blocks, INPUT: inputs, OUTPUT: outputs}
+    return {run: role for role, axes in by_role.items() for runs in axes for run in runs}
+
+
+def _in_storage_order(runs: Iterable[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: -abs(run.stride))
+
+
+def _count(runs: Iterable[Run]) -> int:
+    return math.prod(run.size for run in runs)
