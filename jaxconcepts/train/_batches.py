@@ -1,0 +1,128 @@
+"""Full batches cut from an endless stream of shuffled epochs."""
+
+import itertools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxconcepts._batch import count_examples
+from jaxconcepts._checks import check_count
+from jaxconcepts._compile import as_arrays, compiled
+from jaxconcepts._types import Array, PyTree
+
+
+def batches(
+    key: Array, data: PyTree, batch_size: int, *, steps: int | None = None, start: int = 0
+) -> Iterator[PyTree]:
+    """Shuffled batches, all of full size, with nothing dropped or padded.
+
+    Each epoch is a fresh permutation of the examples, and a batch may end one epoch and begin the next.
+    These are the batches that `fit` trains on with the same key.
+
+    Args:
+        key: A random key.
+        data: A pytree of arrays with examples along axis 0. It is held on the device.
+        batch_size: At most the number of examples.
+        steps: How many batches to yield. By default the stream never ends.
+        start: How many batches to skip, at no cost.
+
+    Examples:
+        >>> stream = jc.train.batches(jax.random.key(0), jnp.arange(3), 2, steps=3)
+        >>> print(jnp.bincount(jnp.concatenate(list(stream))))
+        [2 2 2]
+    """
+    data = on_device(data)
+    size = check_batch_size(data, batch_size)
+    check_count("start", start, minimum=0)
+    if steps is not None:
+        check_count("steps", steps, minimum=0)
+    key_data = seed_of(key)
+    numbers = itertools.count(int(start)) if steps is None else range(start, start + steps)
+    return (cut_batch(key_data, data, *divmod(n * int(batch_size), size), batch_size) for n in numbers)
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """Copy the lists and NumPy arrays of a pytree to the device now, rather than at each call."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if hasattr(leaf, "dtype") else leaf, as_arrays(tree))
+
+
+def check_batch_size(data: PyTree, batch_size: int) -> int:
+    """The number of examples, checked to fill a batch."""
+    check_count("batch_size", batch_size)
+    size = count_examples("data", data)
+    if batch_size > size:
+        raise ValueError(f"batch_size must be at most the {size} examples of data, got {batch_size}")
+    return size
+
+
+def seed_of(key: Array | None) -> Array:
+    """The data of a threefry key drawn from any kind of key, so that a checkpoint need not name the kind."""
+    if key is None:
+        raise ValueError("key must be a random key, to shuffle the batches, got None")
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def stream_key(key_data: Array, stream: int, count: Array) -> Array:
+    """Key number `count` of one of a seed's independent streams."""
+    # Distinct threefry keys draw independently, so `fold_in` would only add to a step's cost.
+    return jax.random.wrap_key_data(key_data ^ jnp.array([stream, count], jnp.uint32), impl="threefry2x32")
+
+
+@compiled("batch_size")
+def cut_batch(
+    key_data: Array, data: PyTree, epoch: Array | int, offset: Array | int, batch_size: int
+) -> PyTree:
+    """The `batch_size` examples from `offset` on in that epoch's order, running on into the next epoch."""
+    size = count_examples("data", data)
+    places = jnp.asarray(offset, jnp.uint32) + jnp.arange(batch_size, dtype=jnp.uint32)
+    keys = jax.vmap(lambda later: stream_key(key_data, 0, epoch + later))(jnp.arange(2))
+    rows = _shuffle(keys, places >= size, places % size, size)
+    return jax.tree.map(lambda leaf: _take(leaf, rows), data)
+
+
+def _shuffle(keys: Array, second: Array, places: Array, size: int) -> Array:
+    """Where `places` go in a permutation of `range(size)`: that of `keys[0]`, or if `second` of `keys[1]`.
+
+    This is the swap-or-not shuffle, which finds a few entries without forming the rest. A round pairs each
+    `x` with `pivot − x`, and a coin that the pair shares says whether they swap.
+    """
+    rounds = size.bit_length() + 16  # Two places toss all the same coins with a chance of 2^−rounds.
+    bits = jax.vmap(lambda key: jax.random.bits(key, (rounds, 2), jnp.uint32), out_axes=1)(keys)
+
+    def swap_or_not(x: Array, draws: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = (jnp.where(second, draw[1], draw[0]) for draw in draws)
+        partner = jnp.where(pivot >= x, pivot - x, pivot + size - x)
+        return jnp.where(_coin(jnp.maximum(x, partner) ^ salt), partner, x), None
+
+    return jax.lax.scan(swap_or_not, places, (bits[..., 0] % size, bits[..., 1]))[0].astype(jnp.int32)
+
+
+def _coin(x: Array) -> Array:
+    """The top bit of MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x >> 31 == 1
+
+
+def _take(leaf: Array, rows: Array) -> Array:
+    """`leaf[rows]`. On a mesh, the devices add up the rows that each holds and share out that batch."""
+    sharding = jax.typeof(leaf).sharding
+    mesh, (over, *rest) = sharding.mesh, tuple(sharding.spec)
+
+    def layout(*spec: object) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec(*spec))
+
+    if mesh.explicit_axes:
+        with jax.sharding.use_abstract_mesh(mesh):
+            batch = leaf.at[rows].get(mode="promise_in_bounds", out_sharding=layout(None, *rest))
+            even = len(rows) % (len(leaf) // sharding.shard_shape(leaf.shape)[0]) == 0
+            return jax.sharding.reshard(batch, layout(over, *rest)) if even else batch
+
+    batch = leaf.at[rows].get(mode="promise_in_bounds")
+    if mesh.auto_axes and len(rows) % mesh.size == 0:
+        # Left to itself, the compiler would have every device work through the whole batch.
+        for first in (None, mesh.auto_axes):
+            batch = jax.lax.with_sharding_constraint(batch, layout(first, *rest))
+    return batch
