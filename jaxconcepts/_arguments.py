@@ -17,8 +17,13 @@ def same_shape(*, scalars: bool = False, **named: ArrayLike) -> list[Array]:
     for name, shape in shaped[1:]:
         if shape != shaped[0][1]:
             raise ValueError(f"{name} must have the shape of {shaped[0][0]}, {shaped[0][1]}, got {shape}")
-    dtype = jnp.result_type(*arrays.values())
-    return jnp.broadcast_arrays(*(array.astype(dtype) for array in arrays.values()))
+    dtype = float_type(*named.values())
+    return list(jnp.broadcast_arrays(*(array.astype(dtype) for array in arrays.values())))
+
+
+def float_type(*values: ArrayLike) -> Any:
+    """The type to compute in: at least float32, and not widened by integers or Python numbers."""
+    return as_float("", jnp.zeros((), jnp.result_type(*map(jnp.asarray, values)))).dtype
 
 
 def spread(name: str, array: Array, shape: Shape) -> Array:

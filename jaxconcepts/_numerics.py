@@ -1,86 +1,84 @@
-"""Elementwise functions whose values and derivatives keep their relative accuracy everywhere."""
+"""Elementwise functions whose values and derivatives keep their relative accuracy everywhere.
+
+None leans on `custom_jvp`, whose rule JAX 0.10 forgets when it differentiates a `scan` twice.
+"""
 
 import math
 
 import jax
 import jax.numpy as jnp
+from jax.lax import stop_gradient
 
 from jaxconcepts._types import Array
-
-
-@jax.custom_jvp
-def refined(plain: Array, accurate: Array) -> Array:
-    """The value of `accurate` with the derivatives of `plain`: two formulas for one quantity."""
-    return accurate
-
-
-@refined.defjvp
-def _refined_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return refined(*primals), tangents[0]
-
-
-@jax.custom_jvp
-def expm1(x: Array) -> Array:
-    """`eˣ − 1`. JAX takes its slope as `expm1(x) + 1`, which is 0 below −17."""
-    return jnp.expm1(x)
-
-
-expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
-
-
-@jax.custom_jvp
-def sigmoid(x: Array) -> Array:
-    """`σ(x)`. JAX takes its slope as `σ(1 − σ)`, which is 0 above 17."""
-    return jax.nn.sigmoid(x)
-
-
-sigmoid.defjvps(lambda tangent, value, x: tangent * (value * sigmoid(-x)))
-
-
-@jax.custom_jvp
-def softplus(x: Array) -> Array:
-    """`log(1 + eˣ)`, whose slope is the `sigmoid` above."""
-    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
-
-
-softplus.defjvps(lambda tangent, _, x: tangent * sigmoid(x))
 
 SERIES_RADIUS = 0.5
 
 
+def finite_part(x: Array) -> Array:
+    """`x` with zeros in place of NaN and infinities."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def nonzero(x: Array) -> Array:
+    """`x` with 1 in place of 0, as a divisor for sums that are then 0 too."""
+    return jnp.where(x == 0, 1, x)
+
+
+def refined(plain: Array, accurate: Array) -> Array:
+    """The value of `accurate` with the derivatives of `plain`: two formulas for one quantity."""
+    plain = finite_part(plain)
+    return stop_gradient(accurate) - (stop_gradient(plain) - plain)
+
+
+def expm1(x: Array) -> Array:
+    """`eˣ − 1`. JAX takes its slope as `expm1(x) + 1`, which is 0 below −17."""
+    return jnp.where(x < -1, jnp.exp(x) - 1, jnp.expm1(x))
+
+
+def sigmoid(x: Array) -> Array:
+    """`σ(x)`. JAX takes its slope as `σ(1 − σ)`, which is 0 above 17."""
+    odds = _odds_of_the_rarer(x)
+    return jnp.where(x > 0, 1, odds) / (1 + odds)
+
+
+def softplus(x: Array) -> Array:
+    """`log(1 + eˣ)`. JAX's has no curvature above 17."""
+    return jnp.where(x > 0, x, 0) + jnp.log1p(_odds_of_the_rarer(x))
+
+
+def _odds_of_the_rarer(x: Array) -> Array:
+    return jnp.exp(jnp.where(x > 0, -x, x))  # Unlike `abs`, this takes the callers' side at 0.
+
+
 def phi_series(u: Array) -> Array:
-    """`φ(u) = eᵘ − 1 − u` by its Taylor series, to the last digit for `|u| ≤ SERIES_RADIUS`."""
-    degree = 8 if u.dtype == jnp.float32 else 15
+    """`φ(u) = eᵘ − 1 − u` to the last digit by its Taylor series, and 0 beyond `SERIES_RADIUS`."""
+    u = jnp.where(jnp.abs(u) < SERIES_RADIUS, u, 0)
     total = jnp.zeros_like(u)
-    for power in range(degree, 1, -1):
+    for power in range(9 if u.dtype == jnp.float32 else 16, 1, -1):
         total = total * u + 1 / math.factorial(power)
     return total * u * u
 
 
-@jax.custom_jvp
 def phi(u: Array) -> Array:
     """`φ(u) = eᵘ − 1 − u`, the term of which every KL divergence is made. It is never negative."""
-    return jnp.where(jnp.abs(u) < SERIES_RADIUS, phi_series(u), jnp.expm1(u) - finite_part(u, below=-jnp.inf))
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, phi_series(u), expm1(u) - u)
 
 
-phi.defjvps(lambda tangent, _, u: tangent * expm1(u))
-
-
-def finite_part(x: Array, below: float = 0.0) -> Array:
-    """`x` with NaN and `inf` replaced by 0, and `-inf` by `below`."""
-    finite = jnp.where(jnp.isfinite(x), x, 0)
-    return jnp.where(x == -jnp.inf, below, finite) if below else finite
+def kl_terms(p: Array, difference: Array, u: Array) -> Array:
+    """`p·φ(u)`, given `q − p` and `u = log q − log p`. Far from 0 it is `q − p − p·u`: `eᵘ` may overflow."""
+    far = jnp.where(u == -jnp.inf, jnp.inf, difference - p * finite_part(u))
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * phi_series(u), far)
 
 
 def times(weight: Array, x: Array) -> Array:
     """`weight · x`, where `0 · inf = 0` and an infinite `x` leaves the derivatives finite."""
-    infinite = jax.lax.stop_gradient(jnp.where(weight == 0, 0, weight * x))
+    infinite = stop_gradient(jnp.where(weight == 0, 0, weight * x))
     return jnp.where(jnp.isinf(x), infinite, weight * jnp.where(jnp.isinf(x), 0, x))
 
 
 def log(x: Array) -> Array:
     """`log x`, with slope 0 rather than `inf` at 0."""
-    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
+    return jnp.where(x == 0, -jnp.inf, jnp.log(nonzero(x)))
 
 
 def two_difference(a: Array, b: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jax.lax import stop_gradient
 
 from jaxconcepts import _numerics
 from jaxconcepts._arguments import is_number, positive
+from jaxconcepts._numerics import nonzero
 from jaxconcepts._types import Array
 
 
@@ -31,8 +32,23 @@ def centered(p: Array, x: Array) -> Array:
 
 def balanced(p: Array, x: Array) -> Array:
     """`x − p·Σ x`, the transpose of `centered`."""
-    x = x - p * total(x)
-    return jnp.where(dominant(p), -total(jnp.where(dominant(p), 0, x)), x)
+    return zero_sum(p, x - p * total(x))
+
+
+def zero_sum(p: Array, x: Array) -> Array:
+    """An `x` that sums to 0 on paper, with its dominant entry taken from the others."""
+    others = jnp.where(dominant(p), 0, x)
+    return jnp.where(dominant(p), -total(others), others)
+
+
+def largest(logits: Array) -> Array:
+    """Each row's largest logit. It means nothing if there is a NaN, which XLA's CPU maximum may skip."""
+    return jnp.max(stop_gradient(logits), axis=-1, keepdims=True)
+
+
+def below(logits: Array, peak: Array) -> Array:
+    """`logits − peak`, which is 0 at a peak of `inf`, and `-inf` throughout a masked row."""
+    return jnp.where(logits == jnp.inf, 0, logits - jnp.where(peak == -jnp.inf, 0, peak))
 
 
 class Shifted(NamedTuple):
@@ -50,10 +66,8 @@ class Shifted(NamedTuple):
 
 def shift(logits: Array, temperature: Any = 1.0) -> Shifted:
     """Subtract each row's largest logit. A row with a NaN becomes zeros, and is marked as not valid."""
-    peak = jnp.max(stop_gradient(logits), axis=-1, keepdims=True)
-    valid = ~jnp.isnan(peak)
-    limit = jnp.where(valid & (logits < jnp.inf), -jnp.inf, 0)
-    shifted = jnp.where(jnp.isfinite(peak) & (logits > -jnp.inf), logits - peak, limit)
+    peak, valid = largest(logits), ~jnp.isnan(total(jnp.abs(stop_gradient(logits))))
+    shifted = jnp.where(valid, below(logits, peak), 0)
     if is_number(temperature, 1):
         return Shifted(shifted, peak, valid)
     temperature, allowed = positive("temperature", temperature)
@@ -64,9 +78,10 @@ def shift(logits: Array, temperature: Any = 1.0) -> Shifted:
 def softmax(shifted: Array) -> tuple[Array, Array]:
     """`p` and `log p` from shifted logits. A row of `-inf` gives zeros and `-inf`."""
     weights = jnp.exp(shifted)
-    normalizer = jnp.maximum(total(weights), 1)
-    others = total(jnp.where(weights > 0.5, 0, weights))
-    log_normalizer = jnp.where(normalizer < 1.25, jnp.log1p(others), jnp.log(normalizer))
+    normalizer = nonzero(total(weights))
+    # Beside the peak's weight of 1 the others would round away. Unlike a mask, this fuses into the sum.
+    others = total(weights - jnp.round(weights))
+    log_normalizer = jnp.where(normalizer < 1.5, jnp.log1p(jnp.maximum(others, -0.5)), jnp.log(normalizer))
     return weights / normalizer, shifted - log_normalizer
 
 
@@ -77,23 +92,13 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, An
     return (p, log_p), (p * log_p_dot, log_p_dot)
 
 
-@jax.custom_jvp
-def _proportions(counts: Array) -> Array:
-    return counts / total(counts)
-
-
-@_proportions.defjvp
-def _proportions_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    p = _proportions(*primals)
-    return p, balanced(p, *tangents) / total(*primals)
-
-
 def normalize(counts: Array) -> tuple[Array, Array]:
     """`p` and `log p` from counts that are not all zero."""
-    p = _proportions(counts)
-    log_p = _numerics.log(p)
-    log_dominant = jnp.log1p(-total(jnp.where(dominant(p), 0, stop_gradient(p))))
-    return p, _numerics.refined(log_p, jnp.where(dominant(p), log_dominant, log_p))
+    p = counts / total(counts)
+    others = total(jnp.where(dominant(p), 0, p))
+    others = jnp.where(others < 0.5, others, 0)  # Else no class dominates.
+    log_p = jnp.where(dominant(p), jnp.log1p(-others), _numerics.log(p))
+    return jnp.where(dominant(p), 1 - others, p), log_p
 
 
 def expectation(p: Array, x: Array) -> Array:

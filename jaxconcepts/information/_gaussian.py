@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxconcepts import _numerics
-from jaxconcepts._arguments import spread
+from jaxconcepts._arguments import float_type, spread
 from jaxconcepts._checks import as_float
 from jaxconcepts._compile import compiled
 from jaxconcepts._types import Array, ArrayLike
@@ -33,7 +33,7 @@ def gaussian_kl(
     named = {"mean_p": mean_p, "log_std_p": log_std_p, "mean_q": mean_q, "log_std_q": log_std_q}
     arrays = {name: as_float(name, value) for name, value in named.items()}
     shape = max((array.shape for array in arrays.values()), key=lambda s: (len(s), 0 in s, s))
-    parts = [spread(name, array, shape) for name, array in arrays.items()]
+    parts = [spread(name, array, shape).astype(float_type(*named.values())) for name, array in arrays.items()]
     valid = jnp.all(jnp.isfinite(jnp.stack(parts)), axis=0)
     mean_p, log_std_p, mean_q, log_std_q = (jnp.where(valid, part, 0) for part in parts)
     distance = _numerics.standardize(mean_p - mean_q, log_std_q)

@@ -1,6 +1,7 @@
 """Entropy and divergences of given distributions, with derivatives in closed form.
 
 Differentiating the sums term by term would give terms that cancel, and take the digits with them.
+The sums must stay safe to differentiate all the same: inside a `scan`, JAX 0.10 may fall back on them.
 """
 
 import math
@@ -10,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._arguments import nan_unless, option
-from jaxconcepts._numerics import SERIES_RADIUS, expm1, finite_part, phi_series, refined, softplus
-from jaxconcepts._simplex import centered, expectation
+from jaxconcepts._numerics import expm1, finite_part, kl_terms, refined, softplus
+from jaxconcepts._simplex import expectation, zero_sum
 from jaxconcepts._types import Array
 from jaxconcepts.information._pairs import Pair
 
@@ -37,9 +38,7 @@ def _entropy_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tup
 
 def _kl(pair: Pair) -> Array:
     """`Σ p·φ(u)`, a sum of terms that are never negative."""
-    p, _, difference, u = pair
-    far = jnp.where(u == -jnp.inf, jnp.inf, difference - p * finite_part(u))
-    return jnp.sum(jnp.where(jnp.abs(u) < SERIES_RADIUS, p * phi_series(u), far), axis=-1)
+    return jnp.sum(kl_terms(pair.p, pair.difference, pair.log_ratio), axis=-1)
 
 
 @jax.custom_jvp
@@ -64,8 +63,9 @@ def kl_of_logits(pair: Pair, p_logits: Array, q_logits: Array) -> Array:
 @kl_of_logits.defjvp
 def _kl_of_logits_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     (pair, _, _), (_, p_logits_dot, q_logits_dot) = primals, tangents
-    p_slope = -pair.p * centered(pair.p, finite_part(pair.log_ratio))
-    return kl_of_logits(*primals), jnp.sum(p_slope * p_logits_dot + pair.difference * q_logits_dot, axis=-1)
+    value = kl_of_logits(*primals)
+    p_slope = zero_sum(pair.p, -pair.p * finite_part(pair.log_ratio + value[..., None]))
+    return value, jnp.sum(p_slope * p_logits_dot + pair.difference * q_logits_dot, axis=-1)
 
 
 @jax.custom_jvp
@@ -73,10 +73,13 @@ def js(pair: Pair) -> Array:
     """`½ Σ p log(p/m) + q log(q/m)` with `m = (p + q)/2`."""
     p, q, _, u = pair
     # The two halves cancel to first order in u; in t = (q − p)/(q + p) nothing does.
-    t = jnp.tanh(u / 2)
-    near = (p + q) / 4 * (t * u + jnp.log1p(-t * t))
+    close = jnp.abs(u) < 2
+    small = jnp.where(close, u, 0)
+    t = jnp.tanh(small / 2)
+    near = (p + q) / 4 * (t * small + jnp.log1p(-t * t))
     far = (p * finite_part(math.log(2) - softplus(u)) + q * finite_part(math.log(2) - softplus(-u))) / 2
-    return jnp.sum(jnp.where(jnp.abs(u) < 2, near, far), axis=-1)
+    value = jnp.sum(jnp.where(close, near, far), axis=-1)
+    return refined(value, jnp.minimum(value, math.log(2)))
 
 
 @js.defjvp

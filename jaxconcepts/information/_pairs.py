@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxconcepts import _numerics, _simplex
 from jaxconcepts._arguments import is_number, positive
-from jaxconcepts._numerics import SERIES_RADIUS, phi_series, refined
+from jaxconcepts._numerics import SERIES_RADIUS, finite_part, nonzero, phi_series, refined
 from jaxconcepts._simplex import total
 from jaxconcepts._types import Array
 
@@ -24,23 +25,34 @@ class Pair(NamedTuple):
 def from_logits(p_logits: Array, q_logits: Array, temperature: Any) -> tuple[Pair, Array, Array, Array]:
     """The pair, both sets of shifted logits, and which rows are valid."""
     a, b = _simplex.shift(p_logits, temperature), _simplex.shift(q_logits, temperature)
-    (p, log_p), (q, log_q) = _simplex.softmax(a.logits), _simplex.softmax(b.logits)
-
     # Shifting rounds each logit, by more than close logits differ. So subtract them first.
-    gap, gap_error = _numerics.two_difference(q_logits, p_logits)
+    gap, gap_error = _numerics.two_difference(*stop_gradient((q_logits, p_logits)))
     offset, offset_error = _numerics.two_difference(b.peak, a.peak)
     v = (gap - offset) + (gap_error - offset_error)
     v = v if is_number(temperature, 1) else v / positive("temperature", temperature)[0]
-    v = jnp.where(jnp.isfinite(v), v, _log_ratio(a.logits, b.logits))
-
-    p_weights, q_weights = jnp.exp(a.logits), jnp.exp(b.logits)
-    p_total, q_total = jnp.maximum(total(p_weights), 1), jnp.maximum(total(q_weights), 1)
-    growth = total(_difference(p_weights, q_weights, v)) / p_total
-    u = v - jnp.where(growth > -0.5, jnp.log1p(growth), jnp.log(q_total / p_total))
-
-    difference, u = stop_gradient((_difference(p, q, u), u))
-    pair = Pair(p, q, refined(q - p, difference), refined(_log_ratio(log_p, log_q), u))
+    plain = _log_ratio(a.logits, b.logits)
+    pair = _from_shifted(a.logits, b.logits, refined(plain, jnp.where(jnp.isfinite(v), v, plain)))
     return pair, a.logits, b.logits, a.valid & b.valid & (a.empty == b.empty)
+
+
+@jax.custom_jvp
+def _from_shifted(a: Array, b: Array, v: Array) -> Pair:
+    """`v` is `b − a` to full precision."""
+    p_weights, q_weights = jnp.exp(a), jnp.exp(b)
+    p_total, q_total = nonzero(total(p_weights)), nonzero(total(q_weights))
+    # The two totals are as close as the logits, so their terms are subtracted first as well.
+    growth = total(_difference(p_weights, q_weights, v)) / p_total
+    u = v - jnp.where(growth > -0.5, jnp.log1p(jnp.maximum(growth, -0.75)), jnp.log(q_total / p_total))
+    p, q = p_weights / p_total, q_weights / q_total
+    return Pair(p, q, _difference(p, q, u), u)
+
+
+@_from_shifted.defjvp
+def _from_shifted_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Pair, Pair]:
+    pair = _from_shifted(*primals)
+    log_p_dot, log_q_dot = _simplex.centered(pair.p, tangents[0]), _simplex.centered(pair.q, tangents[1])
+    p_dot, q_dot = pair.p * log_p_dot, pair.q * log_q_dot
+    return pair, Pair(p_dot, q_dot, q_dot - p_dot, log_q_dot - log_p_dot)
 
 
 def from_counts(p_counts: Array, q_counts: Array) -> Pair:
@@ -75,10 +87,9 @@ def from_table(counts: Array) -> Pair:
 
 def _from_difference(p: Array, q: Array, log_ratio: Array, difference: Array) -> Pair:
     close = jnp.abs(q - p) < p / 2
-    accurate_difference = stop_gradient(jnp.where(close, difference, q - p))
-    accurate_log_ratio = jnp.log1p(accurate_difference / stop_gradient(p))
-    log_ratio = refined(log_ratio, jnp.where(close, accurate_log_ratio, log_ratio))
-    return Pair(p, q, refined(q - p, accurate_difference), log_ratio)
+    difference = jnp.where(close, difference, q - p)
+    u = jnp.where(close, jnp.log1p(difference / p), log_ratio)
+    return Pair(p, q, refined(q - p, difference), refined(log_ratio, u))
 
 
 def _log_ratio(log_p: Array, log_q: Array) -> Array:
@@ -87,4 +98,4 @@ def _log_ratio(log_p: Array, log_q: Array) -> Array:
 
 def _difference(p: Array, q: Array, u: Array) -> Array:
     """`q − p`, given `u = log q − log p`."""
-    return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * (u + phi_series(u)), q - p)
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * (finite_part(u) + phi_series(u)), q - p)

@@ -31,7 +31,7 @@ def entropy(p: ArrayLike, *, axis: int = -1, base: float | None = None) -> Array
     p, log_p = _simplex.normalize(counts)
     peak = jnp.max(counts, axis=-1, keepdims=True)
     shifted = jnp.where(counts > peak / 2, jnp.log1p((counts - peak) / peak), _numerics.log(counts / peak))
-    nats = _measures.entropy(p, log_p, _numerics.refined(log_p, stop_gradient(shifted)))
+    nats = _measures.entropy(p, log_p, _numerics.refined(log_p, shifted))
     return _measures.in_base(nats, base, valid)
 
 

@@ -1,6 +1,5 @@
 """Losses for any number of classes."""
 
-import jax
 import jax.numpy as jnp
 
 from jaxconcepts import _numerics, _simplex
@@ -16,6 +15,7 @@ from jaxconcepts._arguments import (
 from jaxconcepts._checks import as_float
 from jaxconcepts._compile import compiled
 from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts.losses import _labels
 
 
 @compiled()
@@ -48,7 +48,7 @@ def log_loss(probabilities: ArrayLike, labels: ArrayLike, *, axis: int = -1) -> 
     p = classes_last("probabilities", as_float("probabilities", probabilities), axis)
     labels, valid = as_labels("labels", labels, p.shape[:-1], p.shape[-1])
     valid &= jnp.all((p >= 0) & (p <= 1), axis=-1)
-    return nan_unless(valid, 0 - _numerics.log(jnp.where(valid, _pick(p, labels), 1)))
+    return nan_unless(valid, 0 - _numerics.log(jnp.where(valid, _labels.pick(p, labels)[..., 0], 1)))
 
 
 @compiled("label_smoothing", "axis")
@@ -80,41 +80,26 @@ def softmax_cross_entropy(
         >>> print(f"{jc.losses.softmax_cross_entropy([0.0, 0.0], [0.25, 0.75]):.5f}")
         0.69315
     """
-    logits, targets = as_float("logits", logits), jnp.asarray(targets)
-    shifted = _simplex.shift(masked_logits("logits", logits, axis, where))
-    *rows, classes = shifted.logits.shape
-    _, log_p = _simplex.softmax(shifted.logits)
-    if targets.shape == logits.shape:
-        targets = classes_last("targets", as_float("targets", targets), axis)
-        allowed = (targets >= 0) & (targets < jnp.inf)
-        valid = jnp.all(allowed, axis=-1)
-        loss = _simplex.expectation(jnp.where(allowed, targets, 0), -log_p)
-    elif targets.shape == tuple(rows):
-        labels, valid = as_labels("targets", targets, tuple(rows), classes)
-        loss = _label_loss(shifted.logits, labels)
-    else:
+    shape, targets = jnp.shape(logits), jnp.asarray(targets)
+    logits = masked_logits("logits", logits, axis, where)
+    smoothing, allowed = fraction("label_smoothing", label_smoothing)
+    smooth = not is_number(label_smoothing, 0)
+    if targets.shape == shape:
+        targets = classes_last("targets", as_float("targets", targets).astype(logits.dtype), axis)
+        valid = (targets >= 0) & (targets < jnp.inf)
+        targets = jnp.where(valid, targets, 0)
+        if smooth:
+            targets = (1 - smoothing) * targets + smoothing * _labels.uniform(logits)
+        shifted = _simplex.shift(logits)
+        loss = _simplex.expectation(targets, -_simplex.softmax(shifted.logits)[1])
+        return nan_unless(allowed & jnp.all(valid, axis=-1) & shifted.valid[..., 0], loss)
+    if targets.shape != logits.shape[:-1]:
         raise ValueError(
-            f"targets must be labels of shape {tuple(rows)} or probabilities of shape {logits.shape}, "
+            f"targets must be labels of shape {logits.shape[:-1]} or probabilities of shape {shape}, "
             f"got {targets.shape}"
         )
-    if not is_number(label_smoothing, 0):
-        smoothing, allowed = fraction("label_smoothing", label_smoothing)
-        kept = shifted.logits > -jnp.inf
-        uniform_loss = jnp.sum(jnp.where(kept, -log_p, 0), axis=-1) / jnp.maximum(jnp.sum(kept, axis=-1), 1)
-        loss = _numerics.times(1 - smoothing, loss) + smoothing * uniform_loss
-        valid &= allowed
-    return nan_unless(valid & shifted.valid[..., 0], loss)
-
-
-def _is_label(labels: Array, classes: int) -> Array:
-    return labels[..., None] == jax.lax.broadcasted_iota(
-        labels.dtype, (1,) * labels.ndim + (classes,), labels.ndim
-    )
-
-
-def _pick(x: Array, labels: Array) -> Array:
-    return jnp.sum(jnp.where(_is_label(labels, x.shape[-1]), x, 0), axis=-1)
-
-
-def _label_loss(shifted: Array, labels: Array) -> Array:
-    return -_pick(_simplex.softmax(shifted)[1], labels)
+    labels, valid = as_labels("targets", targets, logits.shape[:-1], logits.shape[-1])
+    loss, _ = _labels.loss_and_slope(logits, labels)
+    if smooth:
+        loss += _numerics.times(smoothing, _labels.smoothing_cost(logits, labels))
+    return nan_unless(allowed & valid, loss)

@@ -12,6 +12,7 @@ from jaxconcepts._checks import as_float, check_count
 from jaxconcepts._compile import compiled
 from jaxconcepts._types import Array, ArrayLike, AxisName, Batch, Model, PyTree
 from jaxconcepts.likelihoods import Likelihood
+from jaxconcepts.risk._weights import divisor, drop_unweighted
 
 
 @compiled("axis_name")
@@ -32,11 +33,9 @@ def empirical(losses: ArrayLike, weights: ArrayLike | None = None, *, axis_name:
         2.0
     """
     losses = as_float("losses", losses)
-    weights = _batch.expand_weights(weights, losses.shape).astype(jnp.result_type(losses, jnp.float32))
-    # A finite loss stays, so that the derivative in its weight is right at 0 too.
-    losses = jnp.where((weights == 0) & ~jnp.isfinite(losses), 0, losses)
-    weighted, total = _sharding.psum((jnp.sum(weights * losses), jnp.sum(weights)), axis_name)
-    return weighted / jnp.where(total == 0, 1, total)
+    weights = _batch.expand_weights(weights, losses.shape).astype(losses.dtype)
+    weighted = _sharding.psum(jnp.sum(weights * drop_unweighted(losses, weights)), axis_name)
+    return weighted / divisor(weights, axis_name)
 
 
 @compiled("strength", "axis_name")

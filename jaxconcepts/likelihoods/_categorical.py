@@ -1,0 +1,68 @@
+"""The likelihood of a class label."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts import _simplex, information, losses
+from jaxconcepts._arguments import classes_last, nan_unless, same_shape
+from jaxconcepts._checks import as_float
+from jaxconcepts._compile import compiled
+from jaxconcepts._types import Array, ArrayLike
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Categorical:
+    """The `Likelihood` that `categorical` returns."""
+
+    @compiled()
+    def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
+        return losses.softmax_cross_entropy(outputs, targets)
+
+    @compiled()
+    def sample(self, key: Array, outputs: ArrayLike) -> Array:
+        shifted = _shift(as_float("outputs", outputs))
+        # The default mode's noise is too short-tailed to draw a class rarer than 1e-7.
+        labels = jax.random.categorical(key, shifted.logits, mode="high")
+        return jnp.where((shifted.valid & ~shifted.empty)[..., 0], labels, -1)
+
+    @compiled()
+    def kl(self, outputs_p: ArrayLike, outputs_q: ArrayLike) -> Array:
+        return information.kl_from_logits(*same_shape(outputs_p=outputs_p, outputs_q=outputs_q))
+
+    @compiled()
+    def fisher_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
+        p, _, vector = _operands(outputs, vector)
+        return p * _simplex.centered(p, vector)
+
+    @compiled()
+    def fisher_sqrt_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
+        p, log_p, vector = _operands(outputs, vector)
+        return _simplex.balanced(p, jnp.exp(log_p / 2) * vector)  # S = diag(√p) − p √pᵀ
+
+
+def categorical() -> Categorical:
+    """One of C classes, from logits of shape `(..., C)`.
+
+    Targets are integer labels of shape `(...)`, or probabilities shaped like the logits. With
+    `p = softmax(logits)` the loss is `−log p[y]`, and the Fisher is `diag(p) − p pᵀ`.
+
+    Examples:
+        >>> print(jc.likelihoods.categorical().fisher_matvec([[0.0, 0.0]], [[1.0, 0.0]]))
+        [[ 0.25 -0.25]]
+    """
+    return Categorical()
+
+
+def _shift(outputs: Array) -> _simplex.Shifted:
+    return _simplex.shift(classes_last("outputs", outputs, -1))
+
+
+def _operands(outputs: ArrayLike, vector: ArrayLike) -> tuple[Array, Array, Array]:
+    """`p`, `log p` and the vector, which is made NaN in wrong rows and 0 along masked classes."""
+    outputs, vector = same_shape(outputs=outputs, vector=vector)
+    shifted = _shift(outputs)
+    vector = nan_unless(shifted.valid, jnp.where(outputs == -jnp.inf, 0, vector))
+    return *_simplex.softmax(shifted.logits), vector
