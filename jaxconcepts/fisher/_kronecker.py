@@ -94,9 +94,7 @@ class EigenKronecker(NamedTuple):
         """`Q v`."""
         leaves, treedef = jax.tree.flatten(as_vector(vector, self.spectrum))
         return treedef.unflatten(
-            leaf
-            if basis is None
-            else product(Layout.from_stored(basis.layout), basis.left, basis.right, leaf)
+            leaf if basis is None else _product(basis.layout, basis.left, basis.right, leaf)
             for basis, leaf in zip(self.bases, leaves, strict=True)
         )
 
@@ -118,7 +116,7 @@ class Kronecker(NamedTuple):
     def matvec(self, vector: PyTree) -> PyTree:
         def times(block: Factors | Array, leaf: Array) -> Array:
             if isinstance(block, Factors):
-                return product(Layout.from_stored(block.layout), *block.pooled(), leaf)
+                return _product(block.layout, *block.pooled(), leaf)
             return block * leaf
 
         return jax.tree.map(times, self.blocks, as_vector(vector, self.diagonal()), is_leaf=is_factors)
@@ -195,16 +193,18 @@ def add_factors(factors: list[Array]) -> Array:
     return functools.reduce(jnp.add, factors)
 
 
-def product(layout: Layout, left: Array | None, right: Array | None, weight: Array) -> Array:
-    """`(left ⊗ right) weight`, that is `left W rightᵀ` for each of the weight's matrices."""
-    matrices = layout.to_matrices(weight)
+def matrix_product(left: Array | None, right: Array | None, matrices: Array) -> Array:
+    """`left ⊗ right` times a weight, that is `left W rightᵀ` for each of its `(blocks, inputs, outputs)`."""
     if left is not None:
         matrices = left[:, :, None] * matrices if left.ndim == 2 else left @ matrices
     if right is not None:
-        matrices = (
-            right[:, None] * matrices if right.ndim == 2 else jnp.einsum("bio,bpo->bip", matrices, right)
-        )
-    return layout.from_matrices(matrices)
+        matrices = right[:, None] * matrices if right.ndim == 2 else matrices @ right.mT
+    return matrices
+
+
+def _product(stored: StoredLayout, left: Array | None, right: Array | None, weight: Array) -> Array:
+    layout = Layout.from_stored(stored)
+    return layout.from_matrices(matrix_product(left, right, layout.to_matrices(weight)))
 
 
 def _outer(layout: StoredLayout, left: Array, right: Array) -> Array:

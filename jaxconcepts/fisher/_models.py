@@ -58,7 +58,13 @@ def dense(
          [1. 2.]]
     """
     return _estimate(
-        _dense, model, likelihood, params, batch, key, Options(kind, chunk_size, num_samples, axis_name)
+        dense_of_problem,
+        model,
+        likelihood,
+        params,
+        batch,
+        key,
+        Options(kind, chunk_size, num_samples, axis_name),
     )
 
 
@@ -238,7 +244,7 @@ def _weight(problem: Problem) -> tuple[Array, None]:
     return problem.mean(())[1], None
 
 
-def _dense(problem: Problem) -> tuple[Dense, Array | None]:
+def dense_of_problem(problem: Problem) -> tuple[Dense, Array | None]:
     template = problem.treedef.unflatten(jnp.zeros(leaf.shape, leaf.dtype) for leaf in problem.leaves)
     check_dense_size(template)
 

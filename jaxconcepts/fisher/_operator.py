@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jaxconcepts.fisher._problem import Examples, Problem, pose, weighted
 from jaxconcepts.fisher._sweep import CHUNK_ENTRIES
 
 Product: TypeAlias = Callable[[PyTree], PyTree]
+
+_MAX_STEPS = 10_000
 
 
 class Operator(NamedTuple):
@@ -40,7 +42,12 @@ class Operator(NamedTuple):
 
     @damped
     def solve(
-        self, vector: PyTree, *, damping: ArrayLike, tolerance: float | None = None, max_steps: int = 10_000
+        self,
+        vector: PyTree,
+        *,
+        damping: ArrayLike,
+        tolerance: float | None = None,
+        max_steps: int = _MAX_STEPS,
     ) -> PyTree:
         """`(F + damping·I)⁻¹ v` by conjugate gradients, or NaN if they do not converge.
 
@@ -75,23 +82,10 @@ class Operator(NamedTuple):
     def _solve(
         self, vector: PyTree, damping: ArrayLike, tolerance: float | None, max_steps: int
     ) -> tuple[PyTree, Array, Array]:
-        def solve(product: Product, params: PyTree, vector: PyTree, damping: Array) -> PyTree:
-            flat, unravel = ravel_pytree(as_vector(vector, params))
+        def solve(product: Product, params: PyTree, vector: PyTree, *options: Any) -> PyTree:
+            return solved(product, as_vector(vector, params), *options)
 
-            def system(x: Array) -> Array:
-                return ravel_pytree(product(unravel(x)))[0] + damping * x
-
-            # Conjugate gradients square their vectors, which would overflow or vanish at extreme scales.
-            scale = jax.lax.stop_gradient(jnp.max(jnp.abs(flat)))
-            target = divide(flat, scale)
-            accepted = jnp.finfo(flat.dtype).eps ** 0.5 if tolerance is None else tolerance
-            steps = jnp.minimum(max_steps, 20 * flat.size)
-            x, _ = jax.scipy.sparse.linalg.cg(system, target, tol=accepted / 100, maxiter=steps)
-            residual = divide(jnp.linalg.norm(system(x) - target), jnp.linalg.norm(target))
-            failed = ~(residual <= accepted)
-            return unravel(nan_where(failed, scale * x)), residual, failed
-
-        return self._apply(solve, vector, damping)
+        return self._apply(solve, vector, damping, tolerance, max_steps)
 
     def _apply(self, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
         """`function(product, params, *args)`, where `product` multiplies by this matrix."""
@@ -110,6 +104,38 @@ class Operator(NamedTuple):
             return function(product, problems[0].treedef.unflatten(shapes), *args)
 
         return _sharding.with_auto_axes(run, self.parts, *args)
+
+
+def solved(
+    product: Product,
+    vector: PyTree,
+    damping: Array,
+    tolerance: float | None = None,
+    max_steps: int = _MAX_STEPS,
+) -> tuple[PyTree, Array, Array]:
+    """The solution or NaN, its true relative residual, and whether that is too large."""
+    accepted = jnp.finfo(ravel_pytree(vector)[0].dtype).eps ** 0.5 if tolerance is None else tolerance
+    solution, residual = conjugate_gradients(product, vector, damping, accepted / 100, max_steps)
+    failed = ~(residual <= accepted)
+    return nan_where(failed, solution), residual, failed
+
+
+def conjugate_gradients(
+    product: Product, vector: PyTree, damping: Array, tolerance: Any, max_steps: Any
+) -> tuple[PyTree, Array]:
+    """The last iterate, and its true relative residual."""
+    flat, unravel = ravel_pytree(vector)
+
+    def system(x: Array) -> Array:
+        return ravel_pytree(product(unravel(x)))[0] + jnp.astype(damping, x.dtype) * x
+
+    # The iteration squares its vectors, which would overflow or vanish at extreme scales.
+    scale = jax.lax.stop_gradient(jnp.max(jnp.abs(flat)))
+    target = divide(flat, scale)
+    x, _ = jax.scipy.sparse.linalg.cg(
+        system, target, tol=tolerance, maxiter=jnp.minimum(max_steps, 20 * flat.size)
+    )
+    return unravel(scale * x), divide(jnp.linalg.norm(system(x) - target), jnp.linalg.norm(target))
 
 
 def total_product(problem: Problem) -> Product:

@@ -5,7 +5,7 @@ In the einsums `e` counts examples, `k` directions, `b` blocks, `...` rows, `i` 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,10 +68,16 @@ def squares(problem: Problem, network: Network, bases: Sequence[Basis | None] = 
     return _by_leaf(problem, network, of_layer, sum(problem.leaves[index].size for index in formed))
 
 
-def kronecker(problem: Problem, network: Network) -> Kronecker:
+def kronecker(problem: Problem, network: Network, with_bias: Collection[int] = ()) -> Kronecker:
+    """K-FAC. The layers `with_bias` get a last input that is always 1."""
     max_factor = problem.options.max_factor
 
-    def of_layer(_: int, layer: Layer, uses: list[_Rows], weights: Array) -> Factors:
+    def of_layer(index: int, layer: Layer, uses: list[_Rows], weights: Array) -> Factors:
+        if index in with_bias:
+            uses = [
+                use._replace(inputs=jnp.concatenate([use.inputs, jnp.ones_like(use.inputs[..., :1])], -1))
+                for use in uses
+            ]
         terms = []
         for transposed in sorted(set(layer.transposed)):
             alike = [use for use in uses if use.transposed == transposed]
@@ -99,7 +105,7 @@ def _by_leaf(
     of_layer: Callable[[int, Layer, list[_Rows], Array], Any],
     entries: int,
 ) -> tuple[PyTree, Array]:
-    """The mean of `of_layer` at each layer, which makes `entries` numbers a pass, and elsewhere the diagonal."""
+    """The mean of `of_layer`, which makes `entries` numbers a pass, at each layer; elsewhere the diagonal."""
 
     def of_leaf(signals: Signals, index: int) -> Any:
         if (layer := network.layers.get(index)) is None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxconcepts._sharding import varying_like
 from jaxconcepts._types import Array, Model, PyTree, Shape
+from jaxconcepts.fisher._finder._biases import find_addends
 from jaxconcepts.fisher._finder._jaxprs import leaf_equations
 from jaxconcepts.fisher._finder._search import Search, Site
 from jaxconcepts.fisher._finder._taps import Taps, run
@@ -41,6 +42,7 @@ class Layer:
 @dataclasses.dataclass(frozen=True)
 class Network:
     traced: Any
+    num_leaves: int
     layers: dict[int, Layer]
     """By the index of their leaf."""
     entries: int
@@ -49,6 +51,19 @@ class Network:
     """The rounding error of the narrowest floating type in it."""
     whole_batch: bool
     """Whether it was traced on the batch, and not on one example."""
+
+    def biases(self) -> dict[int, int]:
+        """For each layer that has a bias of its own, that leaf's index."""
+        leaves = self.traced.jaxpr.invars[: self.num_leaves]
+        addends = find_addends(self.traced.jaxpr, self.num_leaves)
+        owners: dict[int, int] = {}
+        for index, layer in self.layers.items():
+            bias = addends.get(layer.sites[0].address[:-1])
+            if bias is None or bias in self.layers or layer.kind == "embedding" or any(layer.transposed):
+                continue
+            if leaves[bias].aval.size == layer.layout.size(BLOCK) * layer.layout.size(OUTPUT):
+                owners.setdefault(bias, index)
+        return {index: bias for bias, index in owners.items()}
 
     def outline(self) -> dict[int, Any]:
         """All that decides the shapes of its Kronecker factors."""
@@ -123,6 +138,7 @@ def find_layers(model: Model, leaves: Sequence[Array], inputs: PyTree, *, whole_
     floats = {aval.dtype for aval, _ in computed if jnp.issubdtype(aval.dtype, jnp.floating)}
     return Network(
         traced,
+        len(leaves),
         layers,
         entries=sum(aval.size * repeats for aval, repeats in computed) - search.view_entries,
         epsilon=max(float(jnp.finfo(dtype).eps) for dtype in floats or {jnp.float32}),

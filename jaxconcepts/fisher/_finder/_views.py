@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, primitives
 
 from jaxconcepts._types import Shape
 
-_RESHAPES = {primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p}
+RESHAPES = {primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p}
 # Those of shard_map and Explicit meshes are not exported, so they go by name.
 IDENTITIES = {primitives.copy_p.name, primitives.name_p.name, primitives.sharding_constraint_p.name}
 IDENTITIES |= {"pvary", "reshard"}
@@ -63,7 +63,7 @@ def follow(view: View, eqn: JaxprEqn) -> View | None:
             tuple(Run(run.size, -run.stride) for run in runs) if axis in params["dimensions"] else runs
             for axis, runs in enumerate(view.axes)
         )
-    elif primitive in _RESHAPES:
+    elif primitive in RESHAPES:
         reordered = params.get("dimensions") if primitive is primitives.reshape_p else None
         order = reordered or range(len(view.axes))
         axes = regroup([run for axis in order for run in view.axes[axis]], result.shape)

@@ -1,0 +1,89 @@
+"""The best step in the plane of two directions, by the exact Fisher matrix, and the damping that it earns."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxconcepts import _sharding
+from jaxconcepts._types import Array
+from jaxconcepts.fisher._matrix import divide
+from jaxconcepts.fisher._operator import linearise
+from jaxconcepts.fisher._problem import Problem, weighted
+from jaxconcepts.optim._curvature import Leaves
+
+DAMPING_BOUNDS = 1e-15, 1e15
+LEAST_GAIN = 0.1
+"""A step that gains less of what the model promised has left the region where the model holds."""
+
+_FIRST_DAMPING = 1.0
+_EASING = 0.6
+_NEGLIGIBLE = 1e-3
+
+
+class Plane(NamedTuple):
+    """The model `slopesᵀc + ½ cᵀ(fisher + damping·gram)c` of the change along `Σ cᵢ·directionᵢ / lengthᵢ`."""
+
+    slopes: Array
+    fisher: Array
+    gram: Array
+    lengths: Array
+
+    def first_damping(self) -> Array:
+        return _FIRST_DAMPING * self.fisher[0, 0]
+
+    def minimiser(self, damping: Array) -> Array:
+        (a, b), (_, d) = self.fisher + damping * self.gram
+        # The second direction, made conjugate to the first, counts only if more than rounding is left of it.
+        overlap = divide(b, a)
+        left = d - overlap * b
+        apart = left > jnp.finfo(d.dtype).eps ** 0.5 * d
+        second = jnp.where(apart, -divide(self.slopes[1] - overlap * self.slopes[0], left), 0)
+        return jnp.stack([-divide(self.slopes[0], a) - overlap * second, second])
+
+    def curvature_along(self, coefficients: Array) -> Array:
+        """`δᵀFδ / δᵀδ`."""
+        unit = divide(coefficients, jnp.max(jnp.abs(coefficients)))
+        return divide(unit @ self.fisher @ unit, unit @ self.gram @ unit)
+
+
+def plane(problem: Problem, gradient: Leaves, directions: tuple[Leaves, Leaves]) -> Plane:
+    examples = problem.usable(problem.examples)
+    outputs, pushforward, _ = linearise(problem, examples.inputs)
+    # Scaled to a largest entry of 1, no square below can overflow or vanish.
+    lengths = [
+        optax.tree.max(jax.tree.map(lambda leaf: jnp.max(jnp.abs(leaf), initial=0), d)) for d in directions
+    ]
+    units = list(map(divide, directions, lengths))
+    changes = [pushforward(_sharding.varying_like(list(unit), problem.leaves)) for unit in units]
+    pushed = [
+        weighted(examples.weights, problem.likelihood.fisher_matvec(outputs, change)) for change in changes
+    ]
+    changes = [weighted(examples.weights != 0, change) for change in changes]
+
+    def symmetric(left: list, right: list) -> Array:
+        a, b, d = (
+            jnp.asarray(optax.tree.sum(jax.tree.map(jnp.multiply, left[i], right[j])))
+            for i, j in ((0, 0), (0, 1), (1, 1))
+        )
+        return jnp.array([[a, b], [b, d]], problem.leaves[0].dtype)
+
+    slopes = jnp.stack([optax.tree.sum(jax.tree.map(jnp.multiply, gradient, unit)) for unit in units])
+    return Plane(
+        slopes, problem.mean(symmetric(changes, pushed))[0], symmetric(units, units), jnp.stack(lengths)
+    )
+
+
+def adapted(damping: Array, gain: Array, curvature: Array) -> Array:
+    """The Levenberg-Marquardt rule, given the ratio of the real decrease to the promised one.
+
+    Were the objective quadratic, its curvature along the step would be `2 − gain` times the model's.
+    """
+    gain = jnp.nan_to_num(gain, nan=-jnp.inf)
+    stiffening = jnp.clip(2 - gain, jnp.where(gain < LEAST_GAIN, 4, 1), 10)
+    raised = jnp.minimum((curvature + damping) * stiffening - curvature, DAMPING_BOUNDS[1])
+    # Far below the curvature it does nothing, and would only have further to climb.
+    floor = jnp.maximum(_NEGLIGIBLE * curvature, DAMPING_BOUNDS[0])
+    lowered = jnp.maximum(_EASING * damping, jnp.minimum(damping, floor))
+    return jnp.where(gain < 0.25, raised, jnp.where(gain > 0.75, lowered, damping))

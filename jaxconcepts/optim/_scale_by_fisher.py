@@ -1,0 +1,168 @@
+"""The Fisher preconditioner alone."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxconcepts import _sharding
+from jaxconcepts._checks import check_choice, check_like
+from jaxconcepts._compile import compiled
+from jaxconcepts._options import cast_like, in_range
+from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
+from jaxconcepts.fisher import _statistics
+from jaxconcepts.fisher._diagonal import Diagonal
+from jaxconcepts.fisher._matrix import precise
+from jaxconcepts.fisher._operator import solved, total_product
+from jaxconcepts.fisher._problem import KINDS, Problem
+from jaxconcepts.likelihoods import Likelihood
+from jaxconcepts.optim import _curvature
+from jaxconcepts.optim._curvature import Curvature, Setup, blend
+from jaxconcepts.optim._schedules import as_schedule
+
+
+class ScaleByFisherState(NamedTuple):
+    """The state of `scale_by_fisher`."""
+
+    count: Array
+    curvature: Curvature
+
+
+def scale_by_fisher(
+    model: Model,
+    likelihood: Likelihood,
+    example_batch: Batch,
+    *,
+    structure: str = "auto",
+    damping: optax.ScalarOrSchedule = 1e-3,
+    kind: str | None = None,
+    decay: float = 0.9,
+    refresh_every: int = 10,
+    key: Array | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Replace the updates `g` by `(F + damping·I)⁻¹ g`, for a running estimate of the Fisher matrix.
+
+    Like optax's `scale_by_*` it keeps the sign, so chain it with a learning rate. Call
+    `update(grads, state, params, batch=batch)`; `model_fn=` replaces the model for one step. A batch whose
+    curvature is not finite is left out of the estimate.
+
+    Args:
+        model: `model(params, inputs) -> outputs`.
+        likelihood: The distribution of a target given the outputs.
+        example_batch: Only its shapes are read.
+        structure: As for `natural_gradient`. `"operator"` keeps nothing and solves on each batch.
+        damping: A number or a schedule.
+        kind: As for `fisher.dense`. The default is `"exact"` for up to 16 outputs an example and examples
+            that plainly do not interact, else `"sampled"`.
+        decay: The share of the old estimate that each refresh keeps.
+        refresh_every: The longest pause between two estimates. Early pauses are shorter.
+        key: For `"sampled"`. It lives on in the state.
+        axis_name: Under `shard_map`, the axis over which the batch is split.
+
+    Examples:
+        >>> batch = np.array([[2.0, 0.0], [0.0, 4.0]]), None
+        >>> optimizer = jc.optim.scale_by_fisher(lambda w, x: x @ w, jc.likelihoods.gaussian(), batch, damping=0)
+        >>> params = jnp.zeros(2)
+        >>> print(np.round(optimizer.update(jnp.ones(2), optimizer.init(params), params, batch=batch)[0], 3))
+        [0.5   0.125]
+    """
+    setup = Setup(model, likelihood, structure, kind, axis_name).checked()
+    if kind is not None:
+        check_choice("kind", kind, KINDS)
+    _curvature.check_refresh_every(refresh_every)
+    schedule, kept = as_schedule("damping", damping), in_range("decay", decay, high=1)
+    shapes = _curvature.shapes_of(example_batch)
+
+    def init(params: PyTree) -> ScaleByFisherState:
+        return _init(setup, params, shapes, key)
+
+    def update(
+        updates: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        batch: Batch | None = None,
+        model_fn: Model | None = None,
+        **extras: Any,
+    ) -> tuple[PyTree, ScaleByFisherState]:
+        _curvature.require(params=params, batch=batch)
+        own = setup if model_fn is None else setup._replace(model=model_fn)
+        return _update(own, updates, state, params, batch, (schedule(state.count), kept, refresh_every))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@compiled("setup", "shapes")
+def _init(setup: Setup, params: PyTree, shapes: Batch, key: Array | None) -> ScaleByFisherState:
+    def estimate(structure: str, problem: Problem) -> tuple[PyTree, PyTree]:
+        return _estimate(structure, _prepared(setup, structure, problem), None, 0.0)
+
+    return ScaleByFisherState(
+        jnp.zeros((), jnp.int32), _curvature.start(setup, params, shapes, key, estimate)
+    )
+
+
+@precise("setup")
+def _update(
+    setup: Setup,
+    grads: PyTree,
+    state: ScaleByFisherState,
+    params: PyTree,
+    batch: Batch,
+    options: tuple[Any, ...],
+) -> tuple[PyTree, ScaleByFisherState]:
+    check_like("grads", grads, "params", params)
+
+    def run(
+        setup: Setup, grads: PyTree, state: ScaleByFisherState, params: PyTree, batch: Batch, options: Any
+    ) -> Any:
+        damping, decay, refresh_every = options
+        structure, problem = setup.pose(params, batch, _curvature.step_key(state.curvature))
+        problem = _prepared(setup, structure, problem)
+        curvature = _curvature.refreshed(
+            state.curvature,
+            state.count,
+            refresh_every,
+            decay,
+            lambda *old: _estimate(structure, problem, *old),
+        )
+        vector = tuple(leaf.astype(problem.leaves[0].dtype) for leaf in jax.tree.leaves(grads))
+        if structure == "operator":
+            product = total_product(problem)
+            solution = solved(lambda v: problem.mean(product(v))[0], vector, damping)[0]
+        else:
+            matrix = curvature.matrix[1] if structure == "ekfac" else curvature.inverse or curvature.matrix
+            solution = matrix.solve(vector, damping=damping)
+        updates = jax.tree.map(cast_like, jax.tree.unflatten(jax.tree.structure(grads), solution), grads)
+        return updates, ScaleByFisherState(optax.safe_increment(state.count), curvature)
+
+    return _sharding.with_auto_axes(run, setup, grads, state, params, batch, options)
+
+
+def _prepared(setup: Setup, structure: str, problem: Problem) -> Problem:
+    if setup.kind is not None or structure == "operator":
+        return problem
+    exact = _curvature.has_few_outputs(problem) and (structure == "dense" or problem.independent)
+    return _curvature.with_kind(problem, "exact" if exact else "sampled")
+
+
+def _estimate(structure: str, problem: Problem, old: PyTree, decay: Any) -> tuple[PyTree, PyTree]:
+    """The running matrix with this batch in it and, for K-FAC, its eigendecomposition."""
+    if structure == "operator":
+        return (), ()
+    if structure == "dense":
+        return blend(old, _curvature.dense_of_batch(problem), decay), ()
+    if problem.options.kind != "sampled" and not problem.independent:
+        raise ValueError(
+            f"kind must be 'sampled' for structure={structure!r} and a model whose examples may interact, "
+            f"got {problem.options.kind!r}"
+        )
+    network = _curvature.network_of(problem)
+    if structure == "diagonal":
+        return blend(old, Diagonal(*_statistics.squares(problem, network)), decay), ()
+    if structure == "ekfac":
+        return _curvature.running_ekfac(problem, network, old, decay), ()
+    matrix = blend(old, _statistics.kronecker(problem, network), decay)
+    return matrix, matrix.decomposed()
