@@ -30,7 +30,8 @@ def optax_distillation(
 def three_products(features: Array, kernel: Array) -> tuple[Array, Array]:
     """The floor: the logits and both gradients' products, whole, with no loss between them."""
     logits = features @ kernel
-    return logits @ kernel.T, features.T @ logits
+    transposed = jax.lax.optimization_barrier(features.T)  # As in the library: faster on CPU.
+    return logits @ kernel.T, transposed @ logits
 
 
 def report(name: str, contenders: dict[str, tuple[Callable[..., Any], tuple[Array, ...]]]) -> None:

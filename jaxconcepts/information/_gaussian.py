@@ -1,5 +1,7 @@
 """The KL divergence between Gaussians."""
 
+import functools
+
 import jax.numpy as jnp
 
 from jaxconcepts import _numerics
@@ -34,7 +36,7 @@ def gaussian_kl(
     arrays = {name: as_float(name, value) for name, value in named.items()}
     shape = max((array.shape for array in arrays.values()), key=lambda s: (len(s), 0 in s, s))
     parts = [spread(name, array, shape).astype(float_type(*named.values())) for name, array in arrays.items()]
-    valid = jnp.all(jnp.isfinite(jnp.stack(parts)), axis=0)
+    valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, parts))
     mean_p, log_std_p, mean_q, log_std_q = (jnp.where(valid, part, 0) for part in parts)
     distance = _numerics.standardize(mean_p - mean_q, log_std_q)
     nats = (_numerics.phi(2 * (log_std_p - log_std_q)) + distance**2) / 2

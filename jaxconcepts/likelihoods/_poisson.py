@@ -32,7 +32,7 @@ class Poisson:
         # JAX's rejection sampler weighs terms as large as λ log λ, which float32 cannot hold for large λ.
         # There the normal with its skewness corrected (Cornish-Fisher) is off by only O(1/λ).
         exact_key, normal_key = jax.random.split(key)
-        exact = jax.random.poisson(exact_key, jnp.where(rate < 1e4, rate, 0))
+        exact = _draw(exact_key, jnp.where(rate < 1e4, rate, 0))
         z = jax.random.normal(normal_key, rate.shape, rate.dtype)
         corrected = jnp.round(rate + jnp.sqrt(rate) * z + (z**2 - 1) / 6)
         return jax.lax.stop_gradient(jnp.where(rate < 1e4, exact, corrected))
@@ -64,6 +64,15 @@ def poisson() -> Poisson:
         [ 1. nan]
     """
     return Poisson()
+
+
+def _draw(key: Array, rate: Array) -> Array:
+    """`jax.random.poisson`, which by itself fails on rates sharded along Explicit axes."""
+    sharding = jax.typeof(rate).sharding
+    if not sharding.mesh.explicit_axes:
+        return jax.random.poisson(key, rate)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(jax.random.poisson, out_sharding=sharding)(key, rate)
 
 
 def _nll(log_rate: Array, count: Array) -> Array:

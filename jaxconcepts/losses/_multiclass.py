@@ -80,7 +80,7 @@ def softmax_cross_entropy(
         >>> print(f"{jc.losses.softmax_cross_entropy([0.0, 0.0], [0.25, 0.75]):.5f}")
         0.69315
     """
-    shape, targets = jnp.shape(logits), jnp.asarray(targets)
+    shape, targets = jnp.asarray(logits).shape, jnp.asarray(targets)
     logits = masked_logits("logits", logits, axis, where)
     smoothing, allowed = fraction("label_smoothing", label_smoothing)
     smooth = not is_number(label_smoothing, 0)
@@ -99,6 +99,7 @@ def softmax_cross_entropy(
             f"got {targets.shape}"
         )
     labels, valid = as_labels("targets", targets, logits.shape[:-1], logits.shape[-1])
+    logits += jnp.zeros_like(labels, logits.dtype)[..., None]  # Takes on the sharding of the labels.
     loss, _ = _labels.loss_and_slope(logits, labels)
     if smooth:
         loss += _numerics.times(smoothing, _labels.smoothing_cost(logits, labels))

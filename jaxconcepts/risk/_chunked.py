@@ -49,10 +49,19 @@ def _weighted_sum_jvp(
     row_losses: RowLosses, chunk_size: int, primals: tuple[Rows, Shared], tangents: tuple[Rows, Shared]
 ) -> tuple[Array, Array]:
     wanted = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
-    value, slopes = _sealed(lambda *args: _sweep(row_losses, chunk_size, *args, wanted))(*primals)
+    value, slopes = _sealed(functools.partial(_sweep, row_losses, chunk_size, wanted=wanted))(*primals)
     pairs = zip(jax.tree.leaves(slopes), jax.tree.leaves(_keep(wanted, tangents)), strict=True)
     products = (jnp.sum(slope.astype(value.dtype) * tangent.astype(value.dtype)) for slope, tangent in pairs)
     return value, sum(products, jnp.zeros_like(value))
+
+
+def count_devices(tree: PyTree) -> int | None:
+    """How many devices the arrays may be spread over, or `None` if their types name no mesh."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    counts = (
+        math.prod(m.shape[axis] for axis in m.auto_axes + m.explicit_axes) for m in meshes if not m.empty
+    )
+    return max(counts, default=None)
 
 
 def _sealed(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -68,7 +77,7 @@ def _sweep(
     """The sum, and its slopes in the `wanted` leaves of `(rows, shared)`."""
     # Each chunk takes equally from every device's share: consecutive rows would gather a sharded batch.
     size = len(rows.weights)
-    shards = math.gcd(size, jax.device_count())
+    shards = math.gcd(size, count_devices((rows, shared)) or jax.device_count())
     share = size // shards
     steps = -(-share // max(chunk_size // shards, 1))
     if steps <= 1:

@@ -1,6 +1,5 @@
 """Risks of a linear last layer whose logits are too many to hold."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jaxconcepts._arguments import as_labels, fraction, is_number, positive
 from jaxconcepts._checks import as_float, check_count
 from jaxconcepts._compile import compiled
 from jaxconcepts._types import Array, ArrayLike, AxisName, PyTree, Shape
-from jaxconcepts.risk._chunked import RowLosses, Rows, Shared, weighted_sum
+from jaxconcepts.risk._chunked import RowLosses, Rows, Shared, count_devices, weighted_sum
 from jaxconcepts.risk._weights import divisor
 
 
@@ -50,7 +49,8 @@ def linear_cross_entropy(
     features, kernel = _layer("", features, kernel)
     classes = kernel.shape[1]
     labels, valid = as_labels("labels", labels, features.shape[:-1], classes)
-    if bias is not None and (bias := as_float("bias", bias)).shape != (classes,):
+    bias = None if bias is None else as_float("bias", bias)
+    if bias is not None and bias.shape != (classes,):
         raise ValueError(f"bias must have the shape ({classes},), one entry a class, got {bias.shape}")
     fraction("label_smoothing", label_smoothing)
     smoothing = None if is_number(label_smoothing, 0) else as_float("label_smoothing", label_smoothing)
@@ -155,8 +155,4 @@ def _mean(
 def _default_chunk_size(rows: Rows, shared: Shared) -> int:
     """Fewer rows would spend the time adding up the kernel's gradient, or going round the loop."""
     width, classes = shared.kernels[-1].shape
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, shared))]
-    devices = max(
-        math.prod(mesh.shape[axis] for axis in mesh.auto_axes + mesh.explicit_axes) for mesh in meshes
-    )
-    return devices * max(width, 128, 2**20 // classes)
+    return (count_devices((rows, shared)) or 1) * max(width, 128, 2**20 // classes)

@@ -112,6 +112,8 @@ def nll(
         >>> print(f"{jc.risk.nll(jnp.multiply, jc.likelihoods.bernoulli(), 0.0, batch):.5f}")
         0.69315
     """
+    if not hasattr(likelihood, "nll"):
+        raise ValueError(f"likelihood must have a method nll, as `categorical()` has, got {likelihood!r}")
     inputs, targets, weights = _batch.unpack(batch)
     if targets is None:
         raise ValueError("batch must hold targets to have a likelihood, got None")

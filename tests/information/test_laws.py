@@ -31,7 +31,7 @@ def test_kl_is_asymmetric_but_js_is_symmetric_and_at_most_a_bit():
     assert np.median(np.abs(information.kl_divergence(P, Q) - information.kl_divergence(Q, P))) > 0.1
     assert_allclose(information.js_divergence(P, Q), information.js_divergence(Q, P), rtol=1e-5)
     disjoint = np.c_[P, 0 * P], np.c_[0 * Q, Q]
-    assert 0.999999 < information.js_divergence(*disjoint, base=2).min()
+    assert information.js_divergence(*disjoint, base=2).min() > 0.999999
     assert information.js_divergence(*disjoint, base=2).max() <= 1
 
 
