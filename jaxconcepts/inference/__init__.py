@@ -1,0 +1,8 @@
+"""Error bars: maximum likelihood, the Cramér-Rao bound and the Laplace approximation."""
+
+from jaxconcepts.inference._cramer_rao import covariance, standard_errors
+from jaxconcepts.inference._estimate import Estimate
+from jaxconcepts.inference._laplace import Laplace, laplace
+from jaxconcepts.inference._maximum_likelihood import maximum_likelihood
+
+__all__ = ["Estimate", "Laplace", "covariance", "laplace", "maximum_likelihood", "standard_errors"]
