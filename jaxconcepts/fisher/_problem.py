@@ -26,6 +26,10 @@ MAX_FACTOR = 4096
 
 class Options(NamedTuple):
     kind: str = "exact"
+    """One of `KINDS` or, for the natural gradient, `"probed"`: the exact directions mixed with random signs.
+
+    That costs what `"sampled"` does, but does not wait for a rare label to see a confident model's curvature.
+    """
     chunk_size: int | None = None
     num_samples: int = 1
     axis_name: AxisName = None
@@ -133,17 +137,19 @@ class Problem:
 
     def _drawn_direction(self, positions: Array, outputs: Array, index: Array) -> Array:
         assert self.key is not None
-        key = jax.random.fold_in(self.key, index)
+        count = self.options.num_samples
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, positions.astype(jnp.uint32) * count + index)
         if self.options.kind == "probed":
-            signs = jax.random.rademacher(key, outputs.shape, outputs.dtype)
-            return self.likelihood.fisher_sqrt_matvec(outputs, signs) / math.sqrt(self.options.num_samples)
+            signs = jax.vmap(lambda key: jax.random.rademacher(key, self.example_outputs, outputs.dtype))(
+                keys
+            )
+            return self.likelihood.fisher_sqrt_matvec(outputs, signs) / math.sqrt(count)
 
-        def draw(position: Array, own: Array) -> PyTree:
-            targets = self.likelihood.sample(jax.random.fold_in(key, position), own[None])
-            return jax.tree.map(lambda leaf: leaf[0], targets)
+        def draw(key: Array, own: Array) -> PyTree:
+            return jax.tree.map(lambda leaf: leaf[0], self.likelihood.sample(key, own[None]))
 
-        targets = jax.vmap(draw)(positions, jax.lax.stop_gradient(outputs))
-        return self._loss_gradient(outputs, targets) / math.sqrt(self.options.num_samples)
+        targets = jax.vmap(draw)(keys, jax.lax.stop_gradient(outputs))
+        return self._loss_gradient(outputs, targets) / math.sqrt(count)
 
     def _loss_gradient(self, outputs: Array, targets: PyTree) -> Array:
         losses, pullback = jax.vjp(lambda outputs: self.likelihood.nll(outputs, targets), outputs)

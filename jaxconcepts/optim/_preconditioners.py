@@ -23,9 +23,10 @@ from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Leaves, blend, network_of
 
 # Inputs are seen exactly, while cotangents come from one random probe an example.
-_INPUT_FLOOR = 0.02
-_OUTPUT_FLOOR = 0.5
+_INPUT_FLOOR = 0.015
+_OUTPUT_FLOOR = 1.0
 _DIAGONAL_FLOOR = 0.05
+_DAMPING_SHARE = 0.01
 _CONJUGATE_GRADIENT_STEPS = 20
 
 
@@ -47,7 +48,7 @@ def estimate(
         rounding = jnp.finfo(diagonal.dtype).eps
         raised = matrix._replace(entries=matrix.entries + jnp.diag(4 * rounding * diagonal))
         return matrix, raised.cholesky(_positive(damping + rounding**2 * jnp.min(diagonal)))
-    network = network_of(problem)
+    network, damping = network_of(problem), _DAMPING_SHARE * damping
     if structure == "diagonal":
         entries = blend(old, _statistics.squares(problem, network)[0], decay)
         return entries, _reciprocals(entries, damping)

@@ -31,7 +31,7 @@ class Plane(NamedTuple):
     lengths: Array
 
     def first_damping(self) -> Array:
-        return _FIRST_DAMPING * self.fisher[0, 0]
+        return _FIRST_DAMPING * divide(self.fisher[0, 0], self.gram[0, 0])
 
     def minimiser(self, damping: Array) -> Array:
         (a, b), (_, d) = self.fisher + damping * self.gram
