@@ -87,18 +87,24 @@ def lp_norm(x: PyTree, p: ArrayLike, *, mask: Any = None) -> Array:
 def _norm_near_one(leaves: list[Array], p: Array) -> Array:
     """`m·(Σ(|x|/m)ᵖ)^(1/p)` with `m = max|x|`.
 
-    Differentiating through `m` makes the largest term constant. The plain formula would find that entry's
-    small curvature as a difference of two large numbers.
+    Any `m` gives the same function, so it may be held fixed or not. If one term dominates, moving `m` with it
+    keeps that entry's small curvature from being a difference of large numbers. Otherwise moving `m` would
+    make just such a difference of its slope.
     """
-    top = _largest(leaves)
 
-    def power(x: Array) -> Array:
-        size = _magnitude(jnp.where(x == 0, 1, x))
-        ratio = jnp.where(size == top, 1 + (size - top) / top, size / top)
-        at_zero = jnp.where(p == 2, (x / top) ** 2, 0)  # The one power with finite curvature there.
-        return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1, ratio) ** p)
+    def power_sum(m: Array) -> Array:
+        def power(x: Array) -> Array:
+            size = _magnitude(jnp.where(x == 0, 1, x))
+            ratio = jnp.where(size == m, 1 + (size - m) / m, size / m)
+            at_zero = jnp.where(p == 2, (x / m) ** 2, 0)  # The one power with finite curvature there.
+            return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1, ratio) ** p)
 
-    return top * _total(power, leaves) ** (1 / p)
+        return _total(power, leaves)
+
+    moving = _largest(leaves)
+    fixed = jax.lax.stop_gradient(moving)
+    m = jnp.where(power_sum(fixed) < 2, moving, fixed)
+    return m * power_sum(m) ** (1 / p)
 
 
 @compiled("matrix", "mask")
@@ -181,6 +187,7 @@ def _largest(leaves: list[Array]) -> Array:
     largest = jnp.zeros((), jnp.float32)
     for leaf in jax.lax.stop_gradient(leaves):
         largest = jnp.maximum(largest, jnp.max(jnp.abs(leaf), initial=0))
+        largest = jnp.where(jnp.isnan(leaf).any(), jnp.nan, largest)  # XLA's CPU maximum may skip a NaN.
     ties = _total(lambda x: jnp.abs(x) == largest, leaves)
     # Zero in value: it is there for its slope.
     excess = _total(lambda x: jnp.where(jnp.abs(x) - largest == 0, _magnitude(x) - largest, 0), leaves)

@@ -47,6 +47,13 @@ def test_norm_has_exact_derivatives_at_any_scale_tie_or_zero(entries, scale, p):
         assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
 
 
+def test_long_vectors_keep_an_exact_gradient_and_their_nan():
+    x = np.random.default_rng(0).normal(size=100_000).astype(np.float32)
+    assert_allclose(jax.grad(lp_norm)(x, 2), x / np.linalg.norm(np.float64(x)), rtol=1e-5)
+    x[3] = np.nan
+    assert np.isnan(lp_norm(x, np.inf))
+
+
 def test_norm_reaches_the_largest_float():
     assert_allclose(lp_norm([2e38, -2e38], 2), 2e38 * 2**0.5, rtol=1e-6)
     assert lp_norm([np.inf, 1], 2) == np.inf

@@ -55,7 +55,12 @@ def fractional_max_pool(
             )
         starts = _window_starts(jax.random.fold_in(key, axis - first), x.shape[axis] - width, output)
         x = jnp.take(x, starts[:, None] + np.arange(width)[None, :], axis, mode="clip")
-    return jnp.max(x, axis=tuple(axis + 1 for axis in axes))
+    within = tuple(axis + 1 for axis in axes)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.max(x, within)
+    return jnp.where(
+        jnp.isnan(x).any(within), jnp.nan, jnp.max(x, within)
+    )  # XLA's CPU maximum may skip a NaN.
 
 
 def _window_starts(key: Array, last: int, count: int) -> Array:

@@ -34,6 +34,14 @@ def test_halving_is_ordinary_max_pooling_also_when_sharded():
         assert_array_equal(y, x.reshape(4, 3, 2, 4, 3, 3).max((2, 4)))
 
 
+def test_nan_spoils_its_window_alone():
+    x = np.ones((20_000, 3), np.float32)
+    x[3] = np.nan
+    assert_array_equal(
+        np.isnan(fractional_max_pool(jax.random.key(0), x, 10_000))[:, 0], np.arange(10_000) == 1
+    )
+
+
 def test_ties_share_the_gradient_equally():
     x = jnp.array([[1.0, 1], [1, 0]])[..., None]
     gradient = jax.grad(lambda x: fractional_max_pool(jax.random.key(0), x, (1, 1)).sum())(x)
