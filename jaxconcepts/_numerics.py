@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 
 from jaxconcepts._types import Array
 
-SERIES_RADIUS = 0.5
+SERIES_RADIUS = 1.0
 
 
 def finite_part(x: Array) -> Array:
@@ -50,13 +50,19 @@ def _odds_of_the_rarer(x: Array) -> Array:
     return jnp.exp(jnp.where(x > 0, -x, x))  # Unlike `abs`, this takes the callers' side at 0.
 
 
+def polynomial(x: Array, coefficients: list[float]) -> Array:
+    """`Σ coefficients[k]·xᵏ` by Horner's rule, unrolled: `jnp.polyval` is a loop."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
 def phi_series(u: Array) -> Array:
     """`φ(u) = eᵘ − 1 − u` to the last digit by its Taylor series, and 0 beyond `SERIES_RADIUS`."""
     u = jnp.where(jnp.abs(u) < SERIES_RADIUS, u, 0)
-    total = jnp.zeros_like(u)
-    for power in range(9 if u.dtype == jnp.float32 else 16, 1, -1):
-        total = total * u + 1 / math.factorial(power)
-    return total * u * u
+    degree = 11 if u.dtype == jnp.float32 else 19
+    return polynomial(u, [1 / math.factorial(power) for power in range(2, degree + 1)]) * u * u
 
 
 def phi(u: Array) -> Array:

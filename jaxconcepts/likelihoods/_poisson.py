@@ -10,7 +10,7 @@ from jax.scipy.special import gammaln
 from jaxconcepts._arguments import only_valid, same_shape
 from jaxconcepts._checks import as_float
 from jaxconcepts._compile import compiled
-from jaxconcepts._numerics import kl_terms, phi, refined, times
+from jaxconcepts._numerics import kl_terms, phi, polynomial, refined, times
 from jaxconcepts._types import Array, ArrayLike
 from jaxconcepts.likelihoods._protocol import per_observation
 
@@ -89,7 +89,7 @@ def _stirling_nll(log_rate: Array, count: Array) -> Array:
     """The plain terms, of size `y log y`, cancel down to `log y`. Stirling's series does so on paper."""
     excess = (jnp.exp(log_rate) - count) / count
     u = jnp.where(jnp.abs(excess) < 0.5, jnp.log1p(excess), log_rate - jnp.log(count))
-    series = jnp.polyval(jnp.array([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], count.dtype), count**-2)
+    series = polynomial(count**-2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
     return count * phi(u) + (math.log(2 * math.pi) + jnp.log(count)) / 2 + series / count
 
 

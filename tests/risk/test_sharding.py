@@ -103,7 +103,8 @@ def test_replicated_logits_meet_sharded_labels():
     assert_close(slope, 0.25 - np.eye(4), 1e-6)
 
 
-def test_poisson_samples_do_not_depend_on_the_sharding():
-    mesh, key = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,)), jax.random.key(0)
-    got = likelihoods.poisson().sample(key, jax.device_put(FEATURES, NamedSharding(mesh, P("rows"))))
-    np.testing.assert_array_equal(got, likelihoods.poisson().sample(key, FEATURES))
+def test_poisson_samples_and_losses_do_not_depend_on_the_sharding():
+    mesh, poisson = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,)), likelihoods.poisson()
+    of_samples = jax.jit(lambda outputs: poisson.nll(outputs, poisson.sample(jax.random.key(0), outputs)))
+    got = of_samples(jax.device_put(FEATURES, NamedSharding(mesh, P("rows"))))
+    assert_close(got, np.asarray(of_samples(FEATURES)), 1e-6)
