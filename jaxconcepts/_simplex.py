@@ -27,12 +27,13 @@ def dominant(p: Array) -> Array:
 def centered(p: Array, x: Array) -> Array:
     """`x − Σ p·x`."""
     x = jnp.where(dominant(p), 0, x - total(jnp.where(dominant(p), x, 0)))
-    return x - total(p * x)
+    # The mask changes no value. It keeps jaxlib 0.10 from a CPU fusion that is wrong under `vmap` over x.
+    return x - total(jnp.where(dominant(p), 0, p * x))
 
 
 def balanced(p: Array, x: Array) -> Array:
     """`x − p·Σ x`, the transpose of `centered`."""
-    return zero_sum(p, x - p * total(x))
+    return zero_sum(p, x - p * jnp.where(dominant(p), 0, total(x)))  # Masked as in `centered`.
 
 
 def zero_sum(p: Array, x: Array) -> Array:

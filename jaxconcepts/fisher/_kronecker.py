@@ -1,6 +1,7 @@
 """Fisher matrices with a Kronecker product for each layer: K-FAC, and EKFAC in its eigenbasis."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -186,6 +187,11 @@ def diagonal_of(factor: Array) -> Array:
     return factor if factor.ndim == 2 else jnp.diagonal(factor, axis1=1, axis2=2)
 
 
+def each_block(decompose: Callable[[Array], Any], factor: Array) -> Any:
+    """One block after the other: on few CPU cores, two batched LAPACK calls at once wait for each other."""
+    return jax.lax.map(decompose, factor)
+
+
 def add_factors(factors: list[Array]) -> Array:
     """Their sum, which is diagonal only if all of them are."""
     if any(factor.ndim == 3 for factor in factors):
@@ -214,7 +220,7 @@ def _outer(layout: StoredLayout, left: Array, right: Array) -> Array:
 def _eigh(factor: Array) -> tuple[Array, Array | None]:
     if factor.ndim == 2:
         return factor, None
-    values, vectors = jnp.linalg.eigh(factor)
+    values, vectors = each_block(jnp.linalg.eigh, factor)
     return jnp.maximum(values, 0), vectors  # A factor is a sum of squares: anything below is rounding.
 
 

@@ -46,7 +46,7 @@ def dense(
             unbiased for it, from targets drawn from the model. `"empirical"` is another matrix: the mean
             outer product of the examples' gradients at the given targets.
         key: For `"sampled"`.
-        chunk_size: How many examples to take at once. The default keeps a chunk near 128 MiB.
+        chunk_size: How many examples to take at once. The default keeps a chunk near 64 MiB.
         num_samples: Draws for each example, for `"sampled"`.
         axis_name: Under `shard_map`, the axis over which the batch is split.
 

@@ -5,6 +5,7 @@ In the einsums `e` counts examples, `k` directions, `b` blocks, `...` rows, `i` 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -167,6 +168,9 @@ def _input_moments(layer: Layer, inputs: Array, weights: Array, max_factor: int)
 def _moments(left: Array, right: Array, max_factor: int) -> Array:
     if left.shape[-1] > max_factor:
         return jnp.einsum("ekb...i->bi", left * right)
+    if math.prod(left.shape[3:-1]) >= 4 * left.shape[-1]:
+        # With many rows, a product for each example spares XLA one large transposition.
+        return jnp.einsum("ekb...i,ekb...j->ekbij", left, right).sum((0, 1))
     return jnp.einsum("ekb...i,ekb...j->bij", left, right)
 
 

@@ -11,8 +11,8 @@ from jaxconcepts._types import Array, PyTree
 from jaxconcepts.fisher._finder import Network
 from jaxconcepts.fisher._problem import Examples, Problem
 
-CHUNK_ENTRIES = 2**25
-"""What a default chunk may hold in activations, cotangents and gradients: 128 MiB in float32."""
+CHUNK_ENTRIES = 2**24
+"""What a default chunk may hold in activations, cotangents and gradients: 64 MiB in float32."""
 
 _MAX_CHUNK_EXAMPLES = 256
 _MIN_CHUNK_ENTRIES = 2**18  # For a tiny model, so few examples would leave only the loop's overhead.
@@ -61,5 +61,7 @@ def sweep(
     if network.whole_batch:
         return of_chunk(jax.tree.map(lambda leaf: leaf[None], problem.usable(problem.examples)))
     most = max(_MAX_CHUNK_EXAMPLES, _MIN_CHUNK_ENTRIES // (cost * width))
-    chunk_size = problem.options.chunk_size or min(CHUNK_ENTRIES // (cost * width), most)
+    chunk_size = CHUNK_ENTRIES // (cost * width)
+    if problem.options.kind != "probed":  # An optimizer's batch has just been through a gradient whole.
+        chunk_size = problem.options.chunk_size or min(chunk_size, most)
     return _sharding.sum_over_chunks(one_by_one, problem.examples, chunk_size)

@@ -1,7 +1,6 @@
 """The running estimate of the Fisher matrix that both Fisher optimizers keep."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._checks import check_choice, check_count
 from jaxconcepts._compile import as_arrays
@@ -145,15 +145,13 @@ def refreshed(
         # Curvature changes fastest at the start, so the pauses grow with the steps taken.
         pause = jnp.minimum(every, 1 + count // 4).astype(count.dtype)
         new = Curvature(matrix, inverse, estimates, count + pause, curvature.key_data)
-        return optax.tree.where(all_finite((matrix, inverse)), new, curvature)
+        return jax.lax.cond(all_finite((matrix, inverse)), lambda: new, lambda: curvature)
 
     return jax.lax.cond(usable & (count >= curvature.next_refresh), refresh, lambda: curvature)
 
 
 def all_finite(tree: PyTree) -> Array:
-    return functools.reduce(
-        jnp.logical_and, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), jnp.array(True)
-    )
+    return jnp.isfinite(ravel_pytree(tree)[0]).all()
 
 
 def shapes_of(tree: PyTree) -> PyTree:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxconcepts import _sharding
 from jaxconcepts._checks import as_float_tree, check_like
@@ -16,7 +17,7 @@ from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
 from jaxconcepts.fisher._matrix import divide, precise
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
-from jaxconcepts.optim._curvature import Curvature, Leaves, Setup
+from jaxconcepts.optim._curvature import Curvature, Setup
 
 _CURVATURE_DECAY = 0.6
 _GRADIENT_DECAY = 0.8
@@ -28,9 +29,9 @@ _LEAST_TRUST = 0.03
 class History(NamedTuple):
     """What a step leaves for the next."""
 
-    gradients: Leaves
-    """A decaying sum."""
-    update: Leaves
+    gradients: Array
+    """A decaying sum. Both vectors are flat, which leaves the compiler one operation for all leaves."""
+    update: Array
     value: Array
     """The objective after the update, on the batch that made it."""
     promised: Array
@@ -155,9 +156,8 @@ def _init(
         )
 
     curvature = _curvature.start(setup, params, shapes, key, estimate)
-    leaves = tuple(jax.tree.leaves(as_float_tree("params", params)))
-    zero, count = jnp.zeros((), jnp.result_type(*leaves)), jnp.zeros((), jnp.int32)
-    zeros = optax.tree.zeros_like(leaves, zero.dtype)
+    zeros = jnp.zeros_like(ravel_pytree(as_float_tree("params", params))[0])
+    zero, count = jnp.zeros((), zeros.dtype), jnp.zeros((), jnp.int32)
     damping = zero if damping is None else jnp.astype(damping, zero.dtype)
     return NaturalGradientState(
         count, damping, zero, zero, count, curvature, History(zeros, zeros, zero, zero, zero, zero + 1)
@@ -195,15 +195,13 @@ def _step(
     structure, problem = setup.pose(params, batch, _curvature.step_key(state.curvature))
     problem = _preconditioners.prepared(structure, problem)
     history, damping = state.history, state.damping
-    gradient = tuple(leaf.astype(damping.dtype) for leaf in jax.tree.leaves(grads))
+    gradient, unravel = ravel_pytree(tuple(leaf.astype(damping.dtype) for leaf in jax.tree.leaves(grads)))
     usable = _curvature.all_finite((gradient, value))
 
     # On unchanged data the objective is what the last step left, and there is no noise to average away.
     drift = jnp.abs(value - history.value)
     noisy = (state.count > 0) & (drift > _rounding(value, params) + 0.01 * history.promised)
-    summed = jax.tree.map(
-        lambda new, old: new + jnp.where(noisy, _GRADIENT_DECAY, 0) * old, gradient, history.gradients
-    )
+    summed = gradient + jnp.where(noisy, _GRADIENT_DECAY, 0) * history.gradients
 
     every_step = structure in ("dense", "operator")
     curvature = _curvature.refreshed(
@@ -214,9 +212,10 @@ def _step(
         lambda old, decay: _preconditioners.estimate(structure, problem, old, decay, damping),
         usable,
     )
-    directions = _preconditioners.apply(structure, problem, curvature, summed, damping), history.update
-    plane = _quadratic_model.plane(problem, gradient, directions)
-    usable &= jnp.isfinite(plane.fisher[1, 1])
+    direction, _ = ravel_pytree(
+        _preconditioners.apply(structure, problem, curvature, unravel(summed), damping)
+    )
+    plane = _quadratic_model.plane(problem, gradient, (direction, history.update))
 
     # Gradients keep the digits that values lose: their mean along the last step gives its real decrease.
     gain = 1 + divide(plane.slopes[1] * plane.lengths[1], history.unjudged_slope)
@@ -234,10 +233,10 @@ def _step(
     coefficients = trust * plane.minimiser(damping)
     slope = plane.slopes @ coefficients
     along, momentum = coefficients / jnp.where(plane.lengths == 0, 1, plane.lengths)
-    update = jax.tree.map(lambda new, before: along * new + momentum * before, *directions)
+    update = along * direction + momentum * history.update
     history = History(summed, update, history.value, -slope * (1 - trust / 2), jnp.zeros_like(slope), trust)
     return _Proposal(
-        jax.tree.map(cast_like, jax.tree.unflatten(jax.tree.structure(grads), update), grads),
+        jax.tree.map(cast_like, jax.tree.unflatten(jax.tree.structure(grads), unravel(update)), grads),
         NaturalGradientState(state.count, damping, -along, momentum, state.rejected, curvature, history),
         slope,
         plane.curvature_along(coefficients),

@@ -4,6 +4,7 @@ The quadratic model sets the step's length, so these need only point the right w
 gets a floor relative to its own size, since its smallest eigenvalues are mostly sampling noise.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.scipy.linalg import cho_solve
 from jaxconcepts._batch import align
 from jaxconcepts._types import Array, PyTree
 from jaxconcepts.fisher import _statistics
-from jaxconcepts.fisher._kronecker import Factors, diagonal_of, matrix_product
+from jaxconcepts.fisher._kronecker import Factors, diagonal_of, each_block, matrix_product
 from jaxconcepts.fisher._layout import INPUT
 from jaxconcepts.fisher._matrix import divide
 from jaxconcepts.fisher._operator import conjugate_gradients, total_product
@@ -26,8 +27,10 @@ from jaxconcepts.optim._curvature import Leaves, blend, network_of
 _INPUT_FLOOR = 0.015
 _OUTPUT_FLOOR = 1.0
 _DIAGONAL_FLOOR = 0.05
+# Fully damped, the first directions would be plain gradients, which saturate a deep net's units.
 _DAMPING_SHARE = 0.01
 _CONJUGATE_GRADIENT_STEPS = 20
+_SIZE_STEP = 96
 
 
 def prepared(structure: str, problem: Problem) -> Problem:
@@ -56,10 +59,7 @@ def estimate(
         factors, matrix = _curvature.running_ekfac(problem, network, old, decay)
         return (factors, matrix), _reciprocals(matrix.spectrum, damping)
     blocks = blend(old, _statistics.kronecker(problem, network, _biases(problem)).blocks, decay)
-    return blocks, tuple(
-        _inverse_factors(block, damping) if isinstance(block, Factors) else _reciprocals(block, damping)
-        for block in blocks
-    )
+    return blocks, _kronecker_inverse(blocks, _biases(problem).values(), damping)
 
 
 def apply(
@@ -113,24 +113,56 @@ def _reciprocals(entries: PyTree, damping: Array) -> PyTree:
     return jax.tree.map(invert, entries)
 
 
-def _inverse_factors(block: Factors, damping: Array) -> tuple[Array, Array]:
-    """Factored damping (Martens and Grosse, 2015): each factor is scaled to a mean eigenvalue of 1."""
-    left, right = block.pooled()
-    means = [diagonal_of(factor).mean(-1) for factor in (left, right)]
-    size, root = jnp.sqrt(means[0]) * jnp.sqrt(means[1]), jnp.sqrt(_positive(damping))
-    balance = (_INPUT_FLOOR / _OUTPUT_FLOOR) ** 0.5
+def _kronecker_inverse(blocks: tuple[Any, ...], biases: Collection[int], damping: Array) -> tuple[Any, ...]:
+    """Factored damping (Martens and Grosse, 2015), after scaling each factor to a mean eigenvalue of 1."""
+    inverse: list[Any] = [
+        None if index in biases or isinstance(block, Factors) else _reciprocals(block, damping)
+        for index, block in enumerate(blocks)
+    ]
+    layers = [index for index, block in enumerate(blocks) if isinstance(block, Factors)]
+    root, balance = jnp.sqrt(_positive(damping)), (_INPUT_FLOOR / _OUTPUT_FLOOR) ** 0.5
+    damped = []
+    for index in layers:
+        left, right = blocks[index].pooled()
+        left_mean, right_mean = diagonal_of(left).mean(-1), diagonal_of(right).mean(-1)
+        size = jnp.sqrt(left_mean) * jnp.sqrt(right_mean)
+        damped.append(_affine(left, divide(size, left_mean), _INPUT_FLOOR * size + root * balance))
+        damped.append(_affine(right, divide(size, right_mean), _OUTPUT_FLOOR * size + root / balance))
+    inverted = _invert_all(damped)
+    for index, left, right in zip(layers, inverted[::2], inverted[1::2], strict=True):
+        inverse[index] = left, right
+    return tuple(inverse)
 
-    def invert(factor: Array, mean: Array, shift: Array) -> Array:
-        factor = align(divide(size, mean), factor.ndim) * factor
-        if factor.ndim == 2:
-            return 1 / (factor + shift[:, None])
-        identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
-        return cho_solve((jnp.linalg.cholesky(factor + shift[:, None, None] * identity), True), identity)
 
-    return (
-        invert(left, means[0], _INPUT_FLOOR * size + root * balance),
-        invert(right, means[1], _OUTPUT_FLOOR * size + root / balance),
-    )
+def _affine(factor: Array, scale: Array, shift: Array) -> Array:
+    identity = 1 if factor.ndim == 2 else jnp.eye(factor.shape[-1], dtype=factor.dtype)[None]
+    return align(scale, factor.ndim) * factor + align(shift, factor.ndim) * identity
+
+
+def _invert_all(factors: list[Array]) -> list[Array]:
+    """Factors of about one size share one loop, which is less to compile."""
+    inverses = {index: 1 / factor for index, factor in enumerate(factors) if factor.ndim == 2}
+    groups: dict[int, list[int]] = {}
+    for index, factor in enumerate(factors):
+        if factor.ndim == 3:
+            groups.setdefault(factor.shape[-1] // _SIZE_STEP, []).append(index)
+    for group in groups.values():
+        identity = jnp.eye(max(factors[index].shape[-1] for index in group), dtype=factors[0].dtype)
+
+        def padded(factor: Array, identity: Array = identity) -> Array:
+            filler = jnp.broadcast_to(identity, (len(factor), *identity.shape))
+            return jax.lax.dynamic_update_slice(filler, factor, (0, 0, 0))
+
+        stacked = each_block(_invert, jnp.concatenate([padded(factors[index]) for index in group]))
+        for index in group:
+            count, size, _ = factors[index].shape
+            inverses[index], stacked = stacked[:count, :size, :size], stacked[count:]
+    return [inverses[index] for index in range(len(factors))]
+
+
+def _invert(matrix: Array) -> Array:
+    lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return cho_solve((lower, True), jnp.eye(len(matrix), dtype=matrix.dtype))
 
 
 def _positive(value: Array) -> Array:

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxconcepts import _sharding
 from jaxconcepts._types import Array
 from jaxconcepts.fisher._matrix import divide
 from jaxconcepts.fisher._operator import linearise
 from jaxconcepts.fisher._problem import Problem, weighted
-from jaxconcepts.optim._curvature import Leaves
 
 DAMPING_BOUNDS = 1e-15, 1e15
 LEAST_GAIN = 0.1
@@ -48,31 +47,31 @@ class Plane(NamedTuple):
         return divide(unit @ self.fisher @ unit, unit @ self.gram @ unit)
 
 
-def plane(problem: Problem, gradient: Leaves, directions: tuple[Leaves, Leaves]) -> Plane:
-    examples = problem.usable(problem.examples)
-    outputs, pushforward, _ = linearise(problem, examples.inputs)
+def plane(problem: Problem, gradient: Array, directions: tuple[Array, Array]) -> Plane:
+    """The model in the plane of two flat directions."""
     # Scaled to a largest entry of 1, no square below can overflow or vanish.
-    lengths = [
-        optax.tree.max(jax.tree.map(lambda leaf: jnp.max(jnp.abs(leaf), initial=0), d)) for d in directions
-    ]
+    lengths = jnp.stack([jnp.max(jnp.abs(direction)) for direction in directions])
     units = list(map(divide, directions, lengths))
-    changes = [pushforward(_sharding.varying_like(list(unit), problem.leaves)) for unit in units]
-    pushed = [
-        weighted(examples.weights, problem.likelihood.fisher_matvec(outputs, change)) for change in changes
-    ]
-    changes = [weighted(examples.weights != 0, change) for change in changes]
 
-    def symmetric(left: list, right: list) -> Array:
-        a, b, d = (
-            jnp.asarray(optax.tree.sum(jax.tree.map(jnp.multiply, left[i], right[j])))
-            for i, j in ((0, 0), (0, 1), (1, 1))
-        )
-        return jnp.array([[a, b], [b, d]], problem.leaves[0].dtype)
+    def output_products(precision: str | None) -> Array:
+        with jax.default_matmul_precision(precision):
+            examples, (_, unravel) = problem.usable(problem.examples), ravel_pytree(problem.leaves)
+            outputs, pushforward, _ = linearise(problem, examples.inputs)
+            changes = [pushforward(_sharding.varying_like(unravel(unit), problem.leaves)) for unit in units]
+        pushed = [weighted(examples.weights, problem.likelihood.fisher_matvec(outputs, u)) for u in changes]
+        return _products([weighted(examples.weights != 0, u) for u in changes], pushed).astype(gradient.dtype)
 
-    slopes = jnp.stack([optax.tree.sum(jax.tree.map(jnp.multiply, gradient, unit)) for unit in units])
-    return Plane(
-        slopes, problem.mean(symmetric(changes, pushed))[0], symmetric(units, units), jnp.stack(lengths)
+    # A CPU never rounds, and at the objective's own precision the compiler shares their forward pass.
+    total = jax.lax.platform_dependent(
+        cpu=lambda: output_products(None), default=lambda: output_products("highest")
     )
+    slopes = jnp.stack([jnp.sum(gradient * unit) for unit in units])
+    return Plane(slopes, problem.mean(total)[0], _products(units, units), lengths)
+
+
+def _products(left: list[Array], right: list[Array]) -> Array:
+    a, b, d = (jnp.sum(left[i] * right[j]) for i, j in ((0, 0), (0, 1), (1, 1)))
+    return jnp.array([[a, b], [b, d]])
 
 
 def adapted(damping: Array, gain: Array, curvature: Array) -> Array:

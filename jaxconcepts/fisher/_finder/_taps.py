@@ -10,7 +10,8 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
 from jaxconcepts._types import Array
-from jaxconcepts.fisher._finder._jaxprs import CALLS, body, scan_counts
+from jaxconcepts.fisher._finder._jaxprs import CALLS, body, leaf_equations, scan_counts
+from jaxconcepts.fisher._finder._rewrites import REWRITES
 from jaxconcepts.fisher._finder._search import Address
 
 Taps: TypeAlias = dict[Address, Array]
@@ -35,15 +36,20 @@ def run(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any], shifts: Taps) 
 
 
 def _run_equation(eqn: JaxprEqn, operands: list[Any], shifts: Taps) -> tuple[list[Any], Taps]:
-    if shifts and eqn.primitive in CALLS:
+    if eqn.primitive in CALLS and (shifts or _holds_rewrites(eqn)):
         return run(*body(eqn), operands, shifts)
     if shifts and eqn.primitive is primitives.scan_p:
         return _run_scan(eqn, operands, shifts)
     with eqn.ctx.manager:
-        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        bind = REWRITES.get(eqn.primitive, eqn.primitive.bind)
+        result: Any = bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     if eqn.primitive.multiple_results:
         return result, {}
     return [sum(shifts.values(), result)], {(position,): operands[1 - position] for (position,) in shifts}
+
+
+def _holds_rewrites(eqn: JaxprEqn) -> bool:
+    return any(inner.primitive in REWRITES for inner, _ in leaf_equations(body(eqn)[0]))
 
 
 def _run_scan(eqn: JaxprEqn, operands: list[Any], shifts: Taps) -> tuple[list[Any], Taps]:
