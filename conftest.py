@@ -27,3 +27,10 @@ def _forget_compiled_programs():
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def third_party_broadcasting():
+    """Flax's and Equinox's layers promote ranks, as users' models and the manual's examples may."""
+    with jax.numpy_rank_promotion("allow"):
+        yield

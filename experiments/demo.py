@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import pathlib
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -79,42 +80,63 @@ def momentum(epochs: int, steps_per_epoch: int) -> optax.GradientTransformation:
     return jc.optim.gradient_descent(rate, momentum=0.9, weight_decay=5e-4, mask=decayed)
 
 
+# 6. The natural gradient has no rate to choose. It needs the model and the likelihood behind the objective,
+# and `fit` hands it the network with each step's own statistics and dropout key.
+def logits_in_training(params: PyTree, x: Array, statistics: PyTree, key: Array) -> Array:
+    return network(params, x, statistics, key, training=True)[0]
+
+
+def natural_gradient(data: Batch) -> optax.GradientTransformation:
+    key = jax.random.key(0)
+    model = functools.partial(logits_in_training, statistics=initialize(key)[1], key=key)
+    return jc.optim.natural_gradient(model, jc.likelihoods.categorical(), data)
+
+
 class Curves(NamedTuple):
-    """After each epoch: the steps so far, the mean batch loss, and the held-out loss and error rate."""
+    """After each epoch: the steps and seconds so far, and the held-out loss and error rate."""
 
     steps: np.ndarray
-    training_loss: np.ndarray
-    held_out_loss: np.ndarray
-    held_out_error: np.ndarray
+    seconds: np.ndarray
+    loss: np.ndarray
+    error: np.ndarray
 
 
-# 6. `fit` runs its steps in one compiled loop. One call could do them all; resuming after each epoch gives
+# 7. `fit` runs its steps in one compiled loop. One call could do them all; resuming after each epoch gives
 # the same run, with a pause to look at the held-out data.
 def train(
-    key: Array, optimizer: optax.GradientTransformation, data: Batch, held_out: Batch, epochs: int, steps: int
+    name: str, key: Array, optimizer: optax.GradientTransformation, data: Batch, held_out: Batch, epochs: int
 ) -> Curves:
     initial_key, training_key = jax.random.split(key)
     params, statistics = initialize(initial_key)
-    fit = functools.partial(jc.train.fit, objective, params, optimizer, data, model_state=statistics)
+    fit = functools.partial(
+        jc.train.fit, objective, params, optimizer, data, model_state=statistics, model_fn=logits_in_training
+    )
+    epoch = functools.partial(fit, steps=len(data[0]) // BATCH_SIZE, batch_size=BATCH_SIZE, key=training_key)
 
-    result, rows = None, []
-    for _ in (bar := tqdm(range(epochs), unit="epoch")):
-        result = fit(steps=steps, batch_size=BATCH_SIZE, key=training_key, resume=result)
+    result, rows, seconds = None, [], 0.0
+    bar = tqdm(range(epochs), name, unit="epoch")
+    jax.block_until_ready(epoch())  # Compiles, which the clock leaves out.
+    for _ in bar:
+        start = time.perf_counter()
+        result = jax.block_until_ready(epoch(resume=result))
+        seconds += time.perf_counter() - start
         loss, error = evaluate(result.params, held_out, result.model_state)
-        rows.append((result.position.step, result.losses.mean(), loss, error))
+        rows.append((result.position.step, seconds, loss, error))
         bar.set_postfix(held_out_loss=f"{loss:.3f}", accuracy=f"{1 - error:.1%}", refresh=False)
     return Curves(*np.array(rows).T)
 
 
-def plot(curves: Curves, path: pathlib.Path) -> None:
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
-    losses, errors = figure.subplots(1, 2)
-    losses.semilogy(curves.steps, curves.training_loss, label="training batches, with dropout")
-    losses.semilogy(curves.steps, curves.held_out_loss, label="held out")
-    losses.set(xlabel="steps", ylabel="cross-entropy (nats)")
-    losses.legend()
-    errors.plot(curves.steps, 100 * curves.held_out_error, color="C1")
-    errors.set(xlabel="steps", ylabel="held-out error (%)", ylim=(0, None))
+def plot(runs: dict[str, Curves], path: pathlib.Path) -> None:
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    losses, errors = figure.subplots(2, 2, sharex="col", sharey="row")
+    for column, axis in enumerate(["steps", "seconds"]):
+        for name, curves in runs.items():
+            losses[column].plot(getattr(curves, axis), curves.loss, label=name)
+            errors[column].plot(getattr(curves, axis), 100 * curves.error)
+        errors[column].set(xlabel=axis, ylim=(0, None))
+    losses[0].set(ylabel="held-out cross-entropy (nats)", ylim=(0, None))
+    errors[0].set(ylabel="held-out error (%)")
+    losses[0].legend()
     figure.suptitle("Handwritten digits: an MLP with batch norm and dropout")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=150)
@@ -123,17 +145,21 @@ def plot(curves: Curves, path: pathlib.Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the weights, the batches and dropout")
-    parser.add_argument("--quick", action="store_true", help="train for 8 epochs, not 40")
+    parser.add_argument("--quick", action="store_true", help="train for 8 epochs, not 30")
     parser.add_argument("--out", type=pathlib.Path, default="results", help="the folder for the figure")
     args = parser.parse_args()
 
     data, held_out = load()
-    epochs, steps = 8 if args.quick else 40, len(data[0]) // BATCH_SIZE
-    curves = train(jax.random.key(args.seed), momentum(epochs, steps), data, held_out, epochs, steps)
-    print(
-        f"held-out cross-entropy {curves.held_out_loss[-1]:.4f}, accuracy {1 - curves.held_out_error[-1]:.2%}"
-    )
-    plot(curves, args.out / "demo.png")
+    epochs = 8 if args.quick else 30
+    optimizers = {
+        "momentum": momentum(epochs, len(data[0]) // BATCH_SIZE),
+        "natural gradient": natural_gradient(data),
+    }
+    runs = {}
+    for name, optimizer in optimizers.items():
+        runs[name] = curves = train(name, jax.random.key(args.seed), optimizer, data, held_out, epochs)
+        print(f"{name}: held-out cross-entropy {curves.loss[-1]:.4f}, accuracy {1 - curves.error[-1]:.2%}")
+    plot(runs, args.out / "demo.png")
     print(f"saved {args.out / 'demo.png'}")
 
 

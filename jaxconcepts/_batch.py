@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._checks import as_float
-from jaxconcepts._types import Array, ArrayLike, Batch, PyTree, Shape
+from jaxconcepts._sharding import psum
+from jaxconcepts._types import Array, ArrayLike, AxisName, Batch, PyTree, Shape
 
 
 def unpack(batch: Batch) -> tuple[PyTree, Any, Any]:
@@ -55,17 +56,24 @@ def live_examples(weights: Array) -> Array:
     return jnp.any(weights != 0, axis=tuple(range(1, weights.ndim)))
 
 
-def stand_in(inputs: PyTree, live: Array) -> PyTree:
+def positions(size: int, axis_name: AxisName) -> Array:
+    """The places of this device's examples in the whole batch."""
+    return jnp.arange(size) + (0 if axis_name is None else size * jax.lax.axis_index(axis_name))
+
+
+def stand_in(inputs: PyTree, live: Array, axis_name: AxisName = None) -> PyTree:
     """The first live example, with its axis 0. Zeros would not do: a model may take their logarithm."""
     # A masked sum, since indexing would gather a sharded batch.
-    position = jnp.arange(len(live))
-    first = position == jnp.min(jnp.where(live, position, len(live)), initial=len(live))
+    position, never = positions(len(live), axis_name), jnp.iinfo(jnp.int32).max
+    earliest = jnp.min(jnp.where(live, position, never), initial=never)
+    earliest = earliest if axis_name is None else jax.lax.pmin(earliest, axis_name)
+    first = position == earliest
 
     def pick(leaf: Array) -> Array:
         if not jnp.issubdtype(leaf.dtype, jnp.number):
             return leaf
         picked = jnp.sum(jnp.where(align(first, leaf.ndim), leaf, 0), axis=0, keepdims=True, dtype=leaf.dtype)
-        return jnp.where(jnp.any(live), picked, 1)
+        return jnp.where(earliest < never, psum(picked, axis_name), 1)
 
     return jax.lax.stop_gradient(jax.tree.map(pick, inputs))
 

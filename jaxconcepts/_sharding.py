@@ -51,7 +51,15 @@ def with_auto_axes(function: Callable[..., R], *args: PyTree) -> R:
         auto = jax.sharding.auto_axes(
             lambda args: function(*thaw(args)), axes=mesh.explicit_axes, out_sharding=replicated
         )
-        return auto(freeze(args))
+        try:
+            return auto(freeze(args))
+        except ValueError as error:
+            if "aval mesh" not in str(error):
+                raise
+            raise ValueError(
+                "model must not close over arrays on a mesh with Explicit axes; bind them with "
+                "`jax.tree_util.Partial`, or use Auto axes"
+            ) from error
 
 
 def sum_over_chunks(function: Callable[[PyTree, Array], PyTree], data: PyTree, chunk_size: int) -> PyTree:

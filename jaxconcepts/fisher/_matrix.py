@@ -103,7 +103,7 @@ def check_dense_size(params: PyTree) -> None:
         )
 
 
-def dense_of(matvec: Callable[[PyTree], PyTree], params: PyTree, columns_at_once: int = 64) -> Array:
+def dense_of(matvec: Callable[[PyTree], PyTree], params: PyTree, columns_at_once: int | None = 64) -> Array:
     """The symmetric matrix that `matvec` multiplies by, column by column."""
     check_dense_size(params)
     zeros, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, params))

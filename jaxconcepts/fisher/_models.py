@@ -15,9 +15,10 @@ from jaxconcepts.fisher._diagonal import Diagonal
 from jaxconcepts.fisher._finder import Network
 from jaxconcepts.fisher._interaction import REFUSAL, by_interaction
 from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import check_dense_size, dense_of, precise
-from jaxconcepts.fisher._operator import Operator, total_product
+from jaxconcepts.fisher._matrix import check_dense_size, precise
+from jaxconcepts.fisher._operator import Operator
 from jaxconcepts.fisher._problem import MAX_FACTOR, Options, Problem, pose
+from jaxconcepts.fisher._product import Product
 from jaxconcepts.likelihoods import Likelihood, gaussian
 
 M = TypeVar("M")
@@ -245,14 +246,14 @@ def _weight(problem: Problem) -> tuple[Array, None]:
 
 
 def dense_of_problem(problem: Problem) -> tuple[Dense, Array | None]:
-    template = problem.treedef.unflatten(jnp.zeros(leaf.shape, leaf.dtype) for leaf in problem.leaves)
+    template = problem.template()
     check_dense_size(template)
 
     def split() -> tuple[Array, Array]:
         return _statistics.outer_products(problem, _single(problem))
 
     def whole() -> tuple[Array, Array]:
-        return problem.mean(dense_of(total_product(problem), template, columns_at_once=8))
+        return Product([problem]).to_dense(), _weight(problem)[0]
 
     problem.check_exact_cost()
     (entries, weight), refused = by_interaction(problem, split, whole)

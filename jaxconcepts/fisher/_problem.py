@@ -95,6 +95,10 @@ class Problem:
         counts = {"exact": math.prod(self.example_outputs), "empirical": 1}
         return counts.get(self.options.kind, self.options.num_samples)
 
+    def template(self) -> PyTree:
+        """Zeros shaped like the parameters."""
+        return self.treedef.unflatten(jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves)
+
     def on_examples(self, leaves: list[Array], inputs: PyTree) -> Array:
         """The model on a part of the batch. The reshape undoes a `squeeze` of a single example."""
         return self.model(leaves, inputs).reshape(
@@ -179,11 +183,17 @@ def pose(
 
     dtype = jnp.result_type(*leaves)
     weights = _batch.expand_weights(given_weights, _batch.observation_shape(outputs.shape)).astype(dtype)
-    first = 0 if options.axis_name is None else size * jax.lax.axis_index(options.axis_name)
     examples = Examples(
-        inputs, targets if options.kind == "empirical" else None, weights, first + jnp.arange(size)
+        inputs,
+        targets if options.kind == "empirical" else None,
+        weights,
+        _batch.positions(size, options.axis_name),
     )
-    substitute = None if given_weights is None else _batch.stand_in(inputs, _batch.live_examples(weights))
+    substitute = (
+        None
+        if given_weights is None
+        else _batch.stand_in(inputs, _batch.live_examples(weights), options.axis_name)
+    )
     return Problem(
         on_leaves,
         likelihood,

@@ -49,7 +49,12 @@ def sweep(
                 backward = jax.vmap(lambda index: pullback(problem.direction(examples, outputs, index)))(
                     indices
                 )
-                return Signals(jnp.sum(examples.weights) * (group == 0), inputs, backward)
+                weight = jnp.sum(examples.weights)
+                if network.whole_batch and problem.options.axis_name is not None:
+                    weight = jax.lax.pmean(
+                        weight, problem.options.axis_name
+                    )  # One example spans all devices.
+                return Signals(weight * (group == 0), inputs, backward)
 
             return statistic(jax.vmap(signals)(chunk))
 

@@ -20,7 +20,7 @@ from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
 from jaxconcepts.optim._curvature import Curvature, Setup
 
 _CURVATURE_DECAY = 0.6
-_GRADIENT_DECAY = 0.8
+_GRADIENT_DECAY = 0.75
 _TRUST_RATE = 0.1
 _TRUST_TARGET = 0.8
 _LEAST_TRUST = 0.03
@@ -96,7 +96,7 @@ def natural_gradient(
         example_batch: Only its shapes are read.
         structure: `"dense"`, `"operator"`, `"diagonal"`, `"kfac"` or `"ekfac"`. `"auto"` is dense up to 400
             parameters, and K-FAC above.
-        damping: `λ` at the start. The default is the curvature along the first direction.
+        damping: `λ` at the start. The default is three times the curvature along the first direction.
         refresh_every: The longest pause between two estimates of the curvature. Early pauses are shorter,
             and a dense matrix has none.
         key: For the random probes of the curvature. It lives on in the state.

@@ -18,17 +18,20 @@ from jaxconcepts.fisher import _statistics
 from jaxconcepts.fisher._kronecker import Factors, diagonal_of, each_block, matrix_product
 from jaxconcepts.fisher._layout import INPUT
 from jaxconcepts.fisher._matrix import divide
-from jaxconcepts.fisher._operator import conjugate_gradients, total_product
 from jaxconcepts.fisher._problem import Problem
+from jaxconcepts.fisher._product import Product
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Leaves, blend, network_of
 
-# Inputs are seen exactly, while cotangents come from one random probe an example.
-_INPUT_FLOOR = 0.015
-_OUTPUT_FLOOR = 1.0
+# Floors, relative to the mean eigenvalue. Inputs are seen exactly, while cotangents come from one random
+# probe an example, so their factor also has its correlations halved.
+_INPUT_FLOOR = 0.02
+_OUTPUT_FLOOR = 0.1
+_OUTPUT_SHRINKAGE = 1.0
 _DIAGONAL_FLOOR = 0.05
 # Fully damped, the first directions would be plain gradients, which saturate a deep net's units.
-_DAMPING_SHARE = 0.01
+_DAMPING_SHARE = 0.001
+_BALANCE = 0.12  # The inputs take less of the damping too.
 _CONJUGATE_GRADIENT_STEPS = 20
 _SIZE_STEP = 96
 
@@ -67,10 +70,8 @@ def apply(
 ) -> Leaves:
     if structure == "operator":
         # A few steps are enough for a direction, and stopping early damps it too.
-        product, tolerance = total_product(problem), float(jnp.finfo(damping.dtype).eps) ** 0.75
-        return conjugate_gradients(
-            lambda v: problem.mean(product(v))[0], vector, damping, tolerance, _CONJUGATE_GRADIENT_STEPS
-        )[0]
+        tolerance = float(jnp.finfo(damping.dtype).eps) ** 0.75
+        return Product([problem]).iterate(vector, damping, tolerance, _CONJUGATE_GRADIENT_STEPS)[0]
     if structure == "dense":
         flat, unravel = ravel_pytree(vector)
         return unravel(cho_solve((curvature.inverse, True), flat))
@@ -120,23 +121,29 @@ def _kronecker_inverse(blocks: tuple[Any, ...], biases: Collection[int], damping
         for index, block in enumerate(blocks)
     ]
     layers = [index for index, block in enumerate(blocks) if isinstance(block, Factors)]
-    root, balance = jnp.sqrt(_positive(damping)), (_INPUT_FLOOR / _OUTPUT_FLOOR) ** 0.5
+    root = jnp.sqrt(_positive(damping))
     damped = []
     for index in layers:
         left, right = blocks[index].pooled()
         left_mean, right_mean = diagonal_of(left).mean(-1), diagonal_of(right).mean(-1)
         size = jnp.sqrt(left_mean) * jnp.sqrt(right_mean)
-        damped.append(_affine(left, divide(size, left_mean), _INPUT_FLOOR * size + root * balance))
-        damped.append(_affine(right, divide(size, right_mean), _OUTPUT_FLOOR * size + root / balance))
+        damped.append(_affine(left, divide(size, left_mean), 0, _INPUT_FLOOR * size + root * _BALANCE))
+        damped.append(
+            _affine(
+                right, divide(size, right_mean), _OUTPUT_SHRINKAGE, _OUTPUT_FLOOR * size + root / _BALANCE
+            )
+        )
     inverted = _invert_all(damped)
     for index, left, right in zip(layers, inverted[::2], inverted[1::2], strict=True):
         inverse[index] = left, right
     return tuple(inverse)
 
 
-def _affine(factor: Array, scale: Array, shift: Array) -> Array:
+def _affine(factor: Array, scale: Array, shrinkage: float, shift: Array) -> Array:
     identity = 1 if factor.ndim == 2 else jnp.eye(factor.shape[-1], dtype=factor.dtype)[None]
-    return align(scale, factor.ndim) * factor + align(shift, factor.ndim) * identity
+    return (
+        align(scale, factor.ndim) * (1 + shrinkage * identity) * factor + align(shift, factor.ndim) * identity
+    )
 
 
 def _invert_all(factors: list[Array]) -> list[Array]:

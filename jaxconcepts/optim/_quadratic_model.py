@@ -9,15 +9,15 @@ from jax.flatten_util import ravel_pytree
 from jaxconcepts import _sharding
 from jaxconcepts._types import Array
 from jaxconcepts.fisher._matrix import divide
-from jaxconcepts.fisher._operator import linearise
 from jaxconcepts.fisher._problem import Problem, weighted
+from jaxconcepts.fisher._product import linearise
 
 DAMPING_BOUNDS = 1e-15, 1e15
 LEAST_GAIN = 0.1
 """A step that gains less of what the model promised has left the region where the model holds."""
 
-_FIRST_DAMPING = 1.0
-_EASING = 0.6
+_FIRST_DAMPING = 3.0
+_EASING = 0.65
 _NEGLIGIBLE = 1e-3
 
 

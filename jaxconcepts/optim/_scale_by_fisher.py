@@ -14,8 +14,8 @@ from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
 from jaxconcepts.fisher import _statistics
 from jaxconcepts.fisher._diagonal import Diagonal
 from jaxconcepts.fisher._matrix import precise
-from jaxconcepts.fisher._operator import solved, total_product
 from jaxconcepts.fisher._problem import KINDS, Problem
+from jaxconcepts.fisher._product import Product
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Curvature, Setup, blend
@@ -130,8 +130,7 @@ def _update(
         )
         vector = tuple(leaf.astype(problem.leaves[0].dtype) for leaf in jax.tree.leaves(grads))
         if structure == "operator":
-            product = total_product(problem)
-            solution = solved(lambda v: problem.mean(product(v))[0], vector, damping)[0]
+            solution = Product([problem]).solve(vector, damping)[0]
         else:
             matrix = curvature.matrix[1] if structure == "ekfac" else curvature.inverse or curvature.matrix
             solution = matrix.solve(vector, damping=damping)

@@ -118,7 +118,8 @@ def nll(
     if targets is None:
         raise ValueError("batch must hold targets to have a likelihood, got None")
     if weights is not None and jnp.ndim(weights):
-        inputs = _batch.harmless(inputs, _batch.live_examples(weights))
+        live = _batch.live_examples(weights)
+        inputs = _batch.harmless(inputs, live, _batch.stand_in(inputs, live, axis_name))
     outputs = model(params, inputs)
     if not hasattr(outputs, "shape"):
         raise ValueError(f"model must return one array, got {type(outputs).__name__}")

@@ -9,6 +9,7 @@ import optax
 
 from jaxconcepts._batch import count_examples
 from jaxconcepts._checks import as_float, check_like
+from jaxconcepts._compile import freeze, thaw
 from jaxconcepts._options import cast_like
 from jaxconcepts._sharding import psum
 from jaxconcepts._types import Array, AxisName, PyTree
@@ -81,7 +82,8 @@ class Stepper:
             grads = jax.lax.pmean(grads, self.axis_name)  # They differ between devices without `check_vma`.
         extras = {"value": loss, "grad": grads, "value_fn": value_fn, "batch": batch}
         if model_fn is not None:
-            extras["model_fn"] = lambda params, inputs: model_fn(params, inputs, state.model_state, key)
+            # Not a closure: the optimizer must see these arrays to move them off Explicit axes.
+            extras["model_fn"] = jax.tree_util.Partial(_call_bound, freeze(model_fn), state.model_state, key)
         updates, opt_state = self.optimizer.update(grads, state.opt_state, state.params, **extras)
         return loss, State(
             optax.apply_updates(state.params, updates),
@@ -142,3 +144,9 @@ def _keep_types(name: str, new: PyTree, old: PyTree) -> PyTree:
         return jnp.asarray(leaf, before.dtype)
 
     return jax.tree.map(convert, new, old)
+
+
+def _call_bound(
+    model_fn: Any, model_state: PyTree, key: Array | None, params: PyTree, inputs: PyTree
+) -> Array:
+    return thaw(model_fn)(params, inputs, model_state, key)

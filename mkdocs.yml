@@ -1,0 +1,59 @@
+site_name: jaxconcepts
+site_description: The mathematics of training for JAX, right to second order.
+strict: true
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
+            docstring_section_style: list
+            members_order: __all__
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_source: false
+
+nav:
+  - Start: index.md
+  - Manual:
+      - Losses and likelihoods: losses.md
+      - NaN and errors: nan.md
+      - Training: training.md
+      - Which Fisher to use: fisher.md
+      - Natural gradient: natural-gradient.md
+      - Error bars: error-bars.md
+      - Many devices: devices.md
+      - Coming from optax or PyTorch: conventions.md
+  - Results:
+      - Experiments: experiments.md
+      - Benchmarks: benchmarks.md
+  - Reference:
+      - reference/information.md
+      - reference/losses.md
+      - reference/likelihoods.md
+      - reference/risk.md
+      - reference/penalties.md
+      - reference/layers.md
+      - reference/fisher.md
+      - reference/optim.md
+      - reference/train.md
+      - reference/inference.md

@@ -1,0 +1,300 @@
+"""One table of all public functions, run through the rules that hold everywhere.
+
+Each entry is a function of one `(examples, 3)` array with values between 0 and 1.
+"""
+
+import functools
+import inspect
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from absl.testing import parameterized
+
+import jaxconcepts as jc
+from jaxconcepts import (
+    fisher,
+    inference,
+    information,
+    layers,
+    likelihoods,
+    losses,
+    optim,
+    penalties,
+    risk,
+    train,
+)
+
+# Exact in bfloat16, so that every type holds the same numbers.
+X = np.float32(np.random.default_rng(0).permutation(np.arange(3, 15)).reshape(4, 3) / 16)
+PARAMS = np.float32([[0.5, -1], [0.25, 2], [-0.5, 1]])
+
+
+def key():
+    return jax.random.key(0)
+
+
+def labels(x):
+    return np.arange(len(x)) % 2
+
+
+def linear(w, x):
+    return x @ w
+
+
+def log_prob(w, sample):
+    return -jnp.sum(jnp.exp(w[:, 0] * sample))
+
+
+def flipped(function):
+    return lambda x: function(x, x[:, ::-1])
+
+
+def likelihood_methods(likelihood, targets):
+    def methods(x):
+        outputs, vector = x[:, :2], x[:, 1:]
+        return (
+            likelihood.nll(outputs, targets(x)),
+            likelihood.kl(outputs, vector),
+            likelihood.fisher_matvec(outputs, vector),
+            likelihood.fisher_sqrt_matvec(outputs, vector),
+        )
+
+    return methods
+
+
+def matrix(x, structure=fisher.diagonal):
+    return structure(linear, likelihoods.gaussian(), PARAMS, (x, None))
+
+
+def product_with(structure):
+    return lambda x: matrix(x, structure).matvec(PARAMS)
+
+
+def updated(optimizer, x):
+    updates, state = optimizer.update(x, optimizer.init(x), x)
+    return optax.apply_updates(x, updates), state
+
+
+def fisher_step(make):
+    def step(x):
+        batch, params = (x, labels(x)), jnp.asarray(PARAMS, x.dtype)
+        optimizer = make(linear, likelihoods.categorical(), batch, structure="kfac", damping=0.5)
+        objective = functools.partial(risk.nll, linear, likelihoods.categorical(), batch=batch)
+        value, grads = jax.value_and_grad(objective)(params)
+        return optimizer.update(
+            grads, optimizer.init(params), params, batch=batch, value=value, value_fn=objective
+        )[0]
+
+    return step
+
+
+def fit(x):
+    def objective(w, batch):
+        return risk.empirical(losses.squared_error(batch @ w, 1))
+
+    return train.fit(objective, jnp.zeros(3, x.dtype), optax.sgd(0.25), x, steps=3).params
+
+
+def laplace(x):
+    posterior = inference.laplace(matrix(x), PARAMS, 2.0)
+    return posterior.predict(linear, x), posterior.log_evidence(-1.0)
+
+
+LASSO = functools.partial(penalties.prox_l1, strength=0.1)
+WIDENING = {
+    **{f: f for f in (information.softmax, information.log_softmax, information.entropy)},
+    **{f: f for f in (information.entropy_from_logits, penalties.l1, penalties.l2, risk.empirical)},
+    **{
+        f: flipped(f)
+        for f in (information.cross_entropy, information.kl_divergence, information.js_divergence)
+    },
+    **{f: flipped(f) for f in (information.kl_from_logits, information.js_from_logits, losses.zero_one)},
+    **{f: flipped(f) for f in (losses.squared_error, losses.absolute_error, losses.huber)},
+    **{f: flipped(f) for f in (losses.binary_log_loss, losses.sigmoid_binary_cross_entropy)},
+    information.mutual_information: lambda x: information.mutual_information(jnp.stack([x, x[:, ::-1]], 1)),
+    information.gaussian_kl: lambda x: information.gaussian_kl(x, x, -x, x / 2),
+    losses.hinge: lambda x: losses.hinge(x, np.ones(x.shape)),
+    losses.log_loss: lambda x: losses.log_loss(x, labels(x)),
+    losses.softmax_cross_entropy: lambda x: losses.softmax_cross_entropy(x, labels(x), label_smoothing=0.1),
+    likelihoods.categorical: likelihood_methods(likelihoods.categorical(), labels),
+    likelihoods.bernoulli: likelihood_methods(likelihoods.bernoulli(), lambda x: x[:, 1:]),
+    likelihoods.poisson: likelihood_methods(likelihoods.poisson(), lambda x: np.full((len(x), 2), 3)),
+    likelihoods.gaussian: likelihood_methods(likelihoods.gaussian(0.5), lambda x: x[:, 1:]),
+    likelihoods.heteroscedastic_gaussian: likelihood_methods(
+        likelihoods.heteroscedastic_gaussian(), lambda x: x[:, 2:]
+    ),
+    penalties.lp_norm: lambda x: penalties.lp_norm(x, 3),
+    penalties.elastic_net: lambda x: penalties.elastic_net(x, 0.5),
+    penalties.ewc: lambda x: penalties.ewc(PARAMS, 2 * PARAMS, matrix(x)),
+    risk.structural: lambda x: risk.structural(x, penalties.l2(x), 0.5),
+    risk.expected: lambda x: risk.expected(
+        key(), lambda s: penalties.l2(x) * s, lambda k: jax.random.bits(k) % 4, 4
+    ),
+    risk.nll: lambda x: risk.nll(linear, likelihoods.categorical(), PARAMS, (x, labels(x), labels(x))),
+    risk.linear_cross_entropy: lambda x: risk.linear_cross_entropy(x, PARAMS, labels(x)),
+    risk.linear_kl: lambda x: risk.linear_kl(x, -PARAMS, x, PARAMS),
+    **{f: functools.partial(f, log_prob, PARAMS) for f in (fisher.per_sample_scores, fisher.score)},
+    fisher.expected_information: lambda x: fisher.expected_information(log_prob, PARAMS, x).to_dense(),
+    fisher.observed_information: lambda x: fisher.observed_information(log_prob, PARAMS, x).to_dense(),
+    **{f: product_with(f) for f in (fisher.dense, fisher.operator, fisher.diagonal, fisher.kfac)},
+    fisher.ekfac: lambda x: fisher.ekfac(linear, likelihoods.gaussian(), PARAMS[:, 0], (x, None)).matvec(
+        PARAMS[:, 0]
+    ),
+    fisher.merge: lambda x: fisher.merge(matrix(x), matrix(x[:1])).diagonal(),
+    fisher.accumulate: lambda x: fisher.accumulate(
+        "diagonal", linear, likelihoods.gaussian(), PARAMS, [(x, None)] * 2
+    ).trace(),
+    fisher.eigenpairs: lambda x: fisher.eigenpairs(key(), matrix(x, fisher.operator), 1)[0],
+    inference.covariance: lambda x: inference.covariance(matrix(x, fisher.dense)),
+    inference.standard_errors: lambda x: inference.standard_errors(matrix(x, fisher.dense)),
+    inference.laplace: laplace,
+    inference.maximum_likelihood: lambda x: (
+        inference.maximum_likelihood(
+            linear, likelihoods.gaussian(), np.zeros(2, np.float32), (x[:, :2], x[:, 2])
+        ).standard_errors
+    ),
+    optim.multi_step_schedule: lambda x: (
+        optim.multi_step_schedule(1.0, [1], steps_per_epoch=2)(len(x)) * penalties.l1(x)
+    ),
+    layers.one_hot: lambda x: layers.one_hot(labels(x), 3) * x,
+}
+TYPE_KEEPING = {
+    layers.batch_norm: lambda x: layers.batch_norm(x, *layers.batch_norm_init(3), training=True)[0],
+    layers.dropout: lambda x: (
+        layers.dropout(key(), x, 0.0, training=True) + layers.dropout(key(), x, 1.0, training=True)
+    ),
+    layers.stochastic_depth: lambda x: layers.stochastic_depth(key(), x, 1e-6, training=True),
+    layers.fractional_max_pool: lambda x: layers.fractional_max_pool(key(), x[..., None], (2,)),
+    layers.local_response_norm: layers.local_response_norm,
+    penalties.prox_l1: lambda x: LASSO(x, 0.5),
+    penalties.prox_elastic_net: lambda x: penalties.prox_elastic_net(x, 0.5, strength=0.1, beta=0.5),
+    optim.gradient_descent: lambda x: updated(optim.gradient_descent(0.1, momentum=0.5), x)[0],
+    optim.proximal_gradient: lambda x: updated(optim.proximal_gradient(0.1, LASSO), x)[0],
+    optim.proximal_params: lambda x: optim.proximal_params(
+        updated(optim.proximal_gradient(0.1, LASSO, accelerate=True), x)[1]
+    ),
+    optim.scale_by_fisher: fisher_step(optim.scale_by_fisher),
+    optim.natural_gradient: fisher_step(optim.natural_gradient),
+    train.batches: lambda x: next(iter(train.batches(key(), x, 2))),
+    train.fit: fit,
+}
+TABLE = {function.__name__: case for function, case in (WIDENING | TYPE_KEEPING).items()}
+TAKING_NO_VALUES = {"explain", "batch_norm_init"}
+LOOPS = {"fit", "maximum_likelihood", "eigenpairs", "natural_gradient"}
+NEEDING_EXAMPLES = {"fit", "batches", "batch_norm", "maximum_likelihood"}
+WITHOUT_INFORMATION_WHEN_EMPTY = {"covariance", "standard_errors"}
+
+
+def flat(tree):
+    return np.concatenate([np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(tree)])
+
+
+def assert_close(got, want, tolerance=1e-4):
+    assert np.isfinite(flat(want)).all()
+    np.testing.assert_allclose(flat(got), flat(want), rtol=0, atol=tolerance * np.abs(flat(want)).max())
+
+
+@functools.cache
+def jitted(name):
+    return jax.jit(TABLE[name])
+
+
+def test_table_is_complete():
+    modules = [getattr(jc, name) for name in jc.__all__]
+    public = {
+        name for module in modules for name in module.__all__ if inspect.isfunction(getattr(module, name))
+    }
+    assert public == set(TABLE) | TAKING_NO_VALUES
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @parameterized.parameters(*TABLE)
+    def test_same_result(self, name):
+        assert_close(self.variant(TABLE[name])(X), jitted(name)(X))
+
+
+@pytest.mark.parametrize("name", TABLE)
+class TestEveryFunction:
+    def test_vmap(self, name):
+        stack = np.stack([X, X[::-1] / 2])
+        assert_close(
+            jax.jit(jax.vmap(TABLE[name]))(stack),
+            jax.tree.map(lambda *rows: np.stack(rows), *map(jitted(name), stack)),
+        )
+
+    def test_forward_and_reverse_mode_agree(self, name):
+        if name in LOOPS:
+            pytest.skip("a loop is not differentiable")
+        assert_close(*jax.jit(lambda x: (jax.jacfwd(TABLE[name])(x), jax.jacrev(TABLE[name])(x)))(X), 1e-3)
+
+    def test_floating_types(self, name):
+        keeps = TABLE[name] in TYPE_KEEPING.values()
+        narrow = [jnp.asarray(X, dtype) for dtype in (jnp.float16, jnp.bfloat16)]
+        for x, result in zip(narrow, jax.jit(lambda xs: list(map(TABLE[name], xs)))(narrow), strict=True):
+            chex.assert_type(jax.tree.leaves(result), x.dtype if keeps else jnp.float32)
+            assert_close(result, jitted(name)(X), 4 * float(jnp.finfo(x.dtype).eps) if keeps else 1e-4)
+        single = jitted(name)(X)
+        with jax.enable_x64():
+            double = jitted(name)(np.float64(X))
+            assert {leaf.dtype for leaf in jax.tree.leaves(double)} == {np.dtype(float)}
+            assert_close(double, single, 1e-3)
+
+    def test_empty_batch(self, name):
+        if name in NEEDING_EXAMPLES:
+            with pytest.raises(ValueError, match=r"\b0\b"):
+                jitted(name)(X[:0])
+        elif name in WITHOUT_INFORMATION_WHEN_EMPTY:
+            assert not np.isfinite(flat(jitted(name)(X[:0]))).all()
+        else:
+            assert np.isfinite(flat(jitted(name)(X[:0]))).all()
+
+    @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+    def test_lowers_for_accelerators(self, name, platform):
+        exported = jax.export.export(jitted(name), platforms=[platform])(X)
+        assert exported.platforms == (platform,)
+        assert "lapack" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"fit", "expected", "natural_gradient"}))
+def test_bare_call_compiles_once(name, caplog):
+    """The three left out are given new closures by their entries."""
+    TABLE[name](X)
+    with jax.log_compiles():
+        TABLE[name](X / 2)
+    assert not [record.message for record in caplog.records if "Compiling" in record.message]
+
+
+@pytest.mark.parametrize("structure", [fisher.dense, fisher.operator, fisher.diagonal, fisher.ekfac])
+def test_curvature_asks_for_full_precision(structure):
+    text = jax.jit(lambda x: matrix(x, structure).solve(PARAMS, damping=1.0)).lower(X).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("HIGHEST, HIGHEST" in line for line in products)
+
+
+def test_mapping_over_vectors_at_a_size_where_the_compiler_fuses():
+    logits, vectors = np.float32(np.random.default_rng(0).normal(size=(2, 10, 512, 10)))
+
+    def products(vector):
+        pushed = jax.jvp(information.log_softmax, (logits[0],), (vector,))[1]
+        root = functools.partial(likelihoods.categorical().fisher_sqrt_matvec, logits[0])
+        pulled = jax.vjp(root, vector)[1](vector)
+        return pushed, pulled, root(vector), likelihoods.categorical().fisher_matvec(logits[0], vector)
+
+    assert_close(jax.jit(jax.vmap(products))(vectors), jax.lax.map(products, vectors))
+
+
+def test_importing_changes_no_setting_and_creates_no_array():
+    script = (
+        "import chex, jax, optax; before = dict(jax.config.values); import jaxconcepts;"
+        "assert dict(jax.config.values) == before;"
+        "jax.config.update('jax_num_cpu_devices', 3); assert jax.device_count() == 3; assert not jax.live_arrays()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=jc.__path__[0] + "/..")
