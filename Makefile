@@ -2,22 +2,32 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
+BENCHMARKS ?= losses linear_losses curvature curvature_peers optimizers stability
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs experiments distilgpt2 bench
 
 demo: $(VENV)/has-experiments
 	$(RUN) -m experiments.demo
 
 test: $(VENV)/has-test
-	$(RUN) -m pytest -n 2 $(TESTS)
+	$(RUN) -m pytest -n 2 --dist worksteal $(TESTS)
 
 lint: $(VENV)/has-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 
+docs: $(VENV)/has-docs
+	$(RUN) -m mkdocs build --strict
+
+experiments: $(VENV)/has-experiments
+	$(RUN) -m experiments
+
+distilgpt2: $(VENV)/has-distilgpt2
+	$(RUN) -m experiments.distilgpt2
+
 bench: $(VENV)/has-benchmarks
-	$(RUN) -m experiments.benchmarks.losses
+	for name in $(BENCHMARKS); do echo "== $$name"; $(RUN) -m experiments.benchmarks.$$name || exit; done
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

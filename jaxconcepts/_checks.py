@@ -47,7 +47,8 @@ def check_count(name: str, value: Any, *, minimum: int = 1) -> None:
 
 def check_like(name: str, tree: PyTree, reference_name: str, reference: PyTree) -> None:
     """Require the structure and shapes of `reference`."""
-    got, expected = jax.tree.structure(tree), jax.tree.structure(reference)
+    got: Any = jax.tree.structure(tree)
+    expected = jax.tree.structure(reference)
     if got != expected:
         raise ValueError(f"{name} must have the structure of {reference_name}, {expected}, got {got}")
     for (path, leaf), other in zip(jax.tree.leaves_with_path(tree), jax.tree.leaves(reference), strict=True):

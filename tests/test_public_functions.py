@@ -32,7 +32,11 @@ from jaxconcepts import (
 
 # Exact in bfloat16, so that every type holds the same numbers.
 X = np.float32(np.random.default_rng(0).permutation(np.arange(3, 15)).reshape(4, 3) / 16)
-PARAMS = np.float32([[0.5, -1], [0.25, 2], [-0.5, 1]])
+
+
+def weights():
+    """In float64 where that is enabled, since a Fisher matrix has its parameters' type."""
+    return jnp.array([[0.5, -1], [0.25, 2], [-0.5, 1]])
 
 
 def key():
@@ -69,11 +73,15 @@ def likelihood_methods(likelihood, targets):
 
 
 def matrix(x, structure=fisher.diagonal):
-    return structure(linear, likelihoods.gaussian(), PARAMS, (x, None))
+    return structure(linear, likelihoods.gaussian(), weights(), (x, None))
 
 
 def product_with(structure):
-    return lambda x: matrix(x, structure).matvec(PARAMS)
+    return lambda x: matrix(x, structure).matvec(weights())
+
+
+def scores(function):
+    return lambda x: function(log_prob, weights(), x)
 
 
 def updated(optimizer, x):
@@ -81,10 +89,10 @@ def updated(optimizer, x):
     return optax.apply_updates(x, updates), state
 
 
-def fisher_step(make):
+def fisher_step(make, structure):
     def step(x):
-        batch, params = (x, labels(x)), jnp.asarray(PARAMS, x.dtype)
-        optimizer = make(linear, likelihoods.categorical(), batch, structure="kfac", damping=0.5)
+        batch, params = (x, labels(x)), jnp.asarray(weights(), x.dtype)
+        optimizer = make(linear, likelihoods.categorical(), batch, structure=structure, damping=0.5)
         objective = functools.partial(risk.nll, linear, likelihoods.categorical(), batch=batch)
         value, grads = jax.value_and_grad(objective)(params)
         return optimizer.update(
@@ -102,7 +110,7 @@ def fit(x):
 
 
 def laplace(x):
-    posterior = inference.laplace(matrix(x), PARAMS, 2.0)
+    posterior = inference.laplace(matrix(x), weights(), 2.0)
     return posterior.predict(linear, x), posterior.log_evidence(-1.0)
 
 
@@ -131,24 +139,24 @@ WIDENING = {
     ),
     penalties.lp_norm: lambda x: penalties.lp_norm(x, 3),
     penalties.elastic_net: lambda x: penalties.elastic_net(x, 0.5),
-    penalties.ewc: lambda x: penalties.ewc(PARAMS, 2 * PARAMS, matrix(x)),
+    penalties.ewc: lambda x: penalties.ewc(weights(), 2 * weights(), matrix(x)),
     risk.structural: lambda x: risk.structural(x, penalties.l2(x), 0.5),
     risk.expected: lambda x: risk.expected(
-        key(), lambda s: penalties.l2(x) * s, lambda k: jax.random.bits(k) % 4, 4
+        key(), lambda s: penalties.l2(x) * s, lambda k: jax.random.bits(k, dtype=jnp.uint8), 4
     ),
-    risk.nll: lambda x: risk.nll(linear, likelihoods.categorical(), PARAMS, (x, labels(x), labels(x))),
-    risk.linear_cross_entropy: lambda x: risk.linear_cross_entropy(x, PARAMS, labels(x)),
-    risk.linear_kl: lambda x: risk.linear_kl(x, -PARAMS, x, PARAMS),
-    **{f: functools.partial(f, log_prob, PARAMS) for f in (fisher.per_sample_scores, fisher.score)},
-    fisher.expected_information: lambda x: fisher.expected_information(log_prob, PARAMS, x).to_dense(),
-    fisher.observed_information: lambda x: fisher.observed_information(log_prob, PARAMS, x).to_dense(),
+    risk.nll: lambda x: risk.nll(linear, likelihoods.categorical(), weights(), (x, labels(x), labels(x))),
+    risk.linear_cross_entropy: lambda x: risk.linear_cross_entropy(x, weights(), labels(x)),
+    risk.linear_kl: lambda x: risk.linear_kl(x, -weights(), x, weights()),
+    **{f: scores(f) for f in (fisher.per_sample_scores, fisher.score)},
+    fisher.expected_information: lambda x: fisher.expected_information(log_prob, weights(), x).to_dense(),
+    fisher.observed_information: lambda x: fisher.observed_information(log_prob, weights(), x).to_dense(),
     **{f: product_with(f) for f in (fisher.dense, fisher.operator, fisher.diagonal, fisher.kfac)},
-    fisher.ekfac: lambda x: fisher.ekfac(linear, likelihoods.gaussian(), PARAMS[:, 0], (x, None)).matvec(
-        PARAMS[:, 0]
+    fisher.ekfac: lambda x: fisher.ekfac(linear, likelihoods.gaussian(), weights()[:, 0], (x, None)).matvec(
+        weights()[:, 0]
     ),
     fisher.merge: lambda x: fisher.merge(matrix(x), matrix(x[:1])).diagonal(),
     fisher.accumulate: lambda x: fisher.accumulate(
-        "diagonal", linear, likelihoods.gaussian(), PARAMS, [(x, None)] * 2
+        "diagonal", linear, likelihoods.gaussian(), weights(), [(x, None)] * 2
     ).trace(),
     fisher.eigenpairs: lambda x: fisher.eigenpairs(key(), matrix(x, fisher.operator), 1)[0],
     inference.covariance: lambda x: inference.covariance(matrix(x, fisher.dense)),
@@ -179,16 +187,16 @@ TYPE_KEEPING = {
     optim.proximal_params: lambda x: optim.proximal_params(
         updated(optim.proximal_gradient(0.1, LASSO, accelerate=True), x)[1]
     ),
-    optim.scale_by_fisher: fisher_step(optim.scale_by_fisher),
-    optim.natural_gradient: fisher_step(optim.natural_gradient),
+    optim.scale_by_fisher: fisher_step(optim.scale_by_fisher, "kfac"),
+    optim.natural_gradient: fisher_step(optim.natural_gradient, "dense"),
     train.batches: lambda x: next(iter(train.batches(key(), x, 2))),
     train.fit: fit,
 }
 TABLE = {function.__name__: case for function, case in (WIDENING | TYPE_KEEPING).items()}
 TAKING_NO_VALUES = {"explain", "batch_norm_init"}
 LOOPS = {"fit", "maximum_likelihood", "eigenpairs", "natural_gradient"}
-NEEDING_EXAMPLES = {"fit", "batches", "batch_norm", "maximum_likelihood"}
-WITHOUT_INFORMATION_WHEN_EMPTY = {"covariance", "standard_errors"}
+NEEDING_EXAMPLES = {"batches"}
+WITHOUT_INFORMATION_WHEN_EMPTY = {"covariance", "standard_errors", "maximum_likelihood"}
 
 
 def flat(tree):
@@ -262,9 +270,9 @@ class TestEveryFunction:
         assert "lapack" not in exported.mlir_module()
 
 
-@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"fit", "expected", "natural_gradient"}))
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"fit", "expected", "multi_step_schedule"}))
 def test_bare_call_compiles_once(name, caplog):
-    """The three left out are given new closures by their entries."""
+    """The entries left out make a new closure at each call."""
     TABLE[name](X)
     with jax.log_compiles():
         TABLE[name](X / 2)
@@ -273,7 +281,7 @@ def test_bare_call_compiles_once(name, caplog):
 
 @pytest.mark.parametrize("structure", [fisher.dense, fisher.operator, fisher.diagonal, fisher.ekfac])
 def test_curvature_asks_for_full_precision(structure):
-    text = jax.jit(lambda x: matrix(x, structure).solve(PARAMS, damping=1.0)).lower(X).as_text()
+    text = jax.jit(lambda x: matrix(x, structure).solve(weights(), damping=1.0)).lower(X).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert all("HIGHEST, HIGHEST" in line for line in products)
@@ -295,6 +303,7 @@ def test_importing_changes_no_setting_and_creates_no_array():
     script = (
         "import chex, jax, optax; before = dict(jax.config.values); import jaxconcepts;"
         "assert dict(jax.config.values) == before;"
-        "jax.config.update('jax_num_cpu_devices', 3); assert jax.device_count() == 3; assert not jax.live_arrays()"
+        "jax.config.update('jax_num_cpu_devices', 3); assert jax.device_count() == 3;"
+        "assert not jax.live_arrays()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=jc.__path__[0] + "/..")

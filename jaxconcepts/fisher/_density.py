@@ -92,12 +92,17 @@ def observed_information(
     """The mean curvature `−E[∇² log p(sample)]` over any samples. Away from an optimum it may be indefinite.
 
     Examples:
-        >>> print(jc.fisher.observed_information(lambda rate, k: k * jnp.log(rate) - rate, 2.0, [1, 3]).to_dense())
+        >>> def log_prob(rate, count):
+        ...     return count * jnp.log(rate) - rate
+        >>> print(jc.fisher.observed_information(log_prob, 2.0, [1, 3]).to_dense())
         [[0.5]]
     """
 
     def curvature(flat_log_prob: LogProb, flat: Array, samples: PyTree, weights: Array) -> Array:
-        return -jax.hessian(lambda flat: weights @ jax.vmap(flat_log_prob, (None, 0))(flat, samples))(flat)
+        gradient = jax.grad(lambda flat: weights @ jax.vmap(flat_log_prob, (None, 0))(flat, samples))
+        # One column at a time: `jax.hessian` would hold samples × parameters of every intermediate value.
+        units = _sharding.varying_like(jnp.eye(flat.size, dtype=flat.dtype), flat)
+        return -jax.lax.map(jax.linearize(gradient, flat)[1], units)
 
     return _mean_matrix(curvature, log_prob, params, samples, weights, axis_name)
 

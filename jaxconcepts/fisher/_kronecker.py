@@ -94,9 +94,12 @@ class EigenKronecker(NamedTuple):
     def from_eigenbasis(self, vector: PyTree) -> PyTree:
         """`Q v`."""
         leaves, treedef = jax.tree.flatten(as_vector(vector, self.spectrum))
-        return treedef.unflatten(
-            leaf if basis is None else _product(basis.layout, basis.left, basis.right, leaf)
-            for basis, leaf in zip(self.bases, leaves, strict=True)
+        return jax.tree.unflatten(
+            treedef,
+            [
+                leaf if basis is None else _product(basis.layout, basis.left, basis.right, leaf)
+                for basis, leaf in zip(self.bases, leaves, strict=True)
+            ],
         )
 
     def _rotated(self) -> Diagonal:
@@ -176,7 +179,7 @@ class Kronecker(NamedTuple):
 
         blocks, treedef = jax.tree.flatten(self.blocks, is_leaf=is_factors)
         bases, spectrum = zip(*map(decompose, blocks), strict=True)
-        return EigenKronecker(bases, treedef.unflatten(spectrum), self.num_observations)
+        return EigenKronecker(bases, jax.tree.unflatten(treedef, spectrum), self.num_observations)
 
 
 def is_factors(node: Any) -> bool:

@@ -78,7 +78,8 @@ def accumulate(
 
     Examples:
         >>> batches = [(np.ones(3), None), (np.full(1, 3.0), None)]
-        >>> print(jc.fisher.accumulate("diagonal", jnp.multiply, jc.likelihoods.gaussian(), 0.0, batches).diagonal())
+        >>> matrix = jc.fisher.accumulate("diagonal", jnp.multiply, jc.likelihoods.gaussian(), 0.0, batches)
+        >>> print(matrix.diagonal())
         3.0
     """
     if not callable(structure):

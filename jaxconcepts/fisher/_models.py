@@ -52,8 +52,8 @@ def dense(
         axis_name: Under `shard_map`, the axis over which the batch is split.
 
     Examples:
-        >>> inputs = np.array([[1.0, 0.0], [1.0, 2.0]])
-        >>> matrix = jc.fisher.dense(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(2), (inputs, None))
+        >>> batch = np.array([[1.0, 0.0], [1.0, 2.0]]), None
+        >>> matrix = jc.fisher.dense(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(2), batch)
         >>> print(matrix.to_dense())
         [[1. 1.]
          [1. 2.]]
@@ -86,8 +86,8 @@ def operator(
     The arguments are those of `dense`.
 
     Examples:
-        >>> inputs = np.array([[1.0, 0.0], [1.0, 2.0]])
-        >>> matrix = jc.fisher.operator(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(2), (inputs, None))
+        >>> batch = np.array([[1.0, 0.0], [1.0, 2.0]]), None
+        >>> matrix = jc.fisher.operator(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(2), batch)
         >>> print(matrix.matvec([1.0, 1.0]))
         [2. 3.]
     """
@@ -114,8 +114,8 @@ def diagonal(
     The arguments are those of `dense`. A model whose examples interact is refused.
 
     Examples:
-        >>> inputs = np.array([[1.0, 0.0], [1.0, 2.0]])
-        >>> matrix = jc.fisher.diagonal(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(2), (inputs, None))
+        >>> batch = np.array([[1.0, 0.0], [1.0, 2.0]]), None
+        >>> matrix = jc.fisher.diagonal(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(2), batch)
         >>> print(matrix.diagonal())
         [1. 2.]
     """

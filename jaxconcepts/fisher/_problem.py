@@ -227,7 +227,7 @@ def widened(model: Model, params: PyTree, inputs: PyTree) -> tuple[Model, list[A
         ]
         if widen:
             inputs = jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf, inputs)
-        outputs = model(treedef.unflatten(map(jnp.astype, own, types)), inputs)
+        outputs = model(jax.tree.unflatten(treedef, map(jnp.astype, own, types)), inputs)
         if not hasattr(outputs, "shape"):
             raise ValueError(f"model must return one array, got {type(outputs).__name__}")
         return as_float("the model's outputs", outputs)

@@ -55,7 +55,7 @@ class Product:
         target = divide(flat, scale)
         steps = jnp.minimum(max_steps, 20 * flat.size)
         solve = functools.partial(_conjugate_gradients, tolerance=tolerance, max_steps=steps)
-        # Implicit differentiation fails JAX's own type checks under `shard_map`, and `sparse.linalg.cg` with it.
+        # `custom_linear_solve`, and with it JAX's own `cg`, fails the type checks of `shard_map`.
         if self._axis_name is None:
             x = jax.lax.custom_linear_solve(system, target, solve, symmetric=True)
         else:

@@ -1,7 +1,8 @@
 """Optimizers as optax `GradientTransformation`s, and schedules."""
 
 from jaxconcepts.optim._descent import GradientDescentState, gradient_descent
-from jaxconcepts.optim._natural_gradient import NaturalGradientState, natural_gradient
+from jaxconcepts.optim._natural_gradient import natural_gradient
+from jaxconcepts.optim._natural_step import NaturalGradientState
 from jaxconcepts.optim._proximal import ProximalState, proximal_gradient, proximal_params
 from jaxconcepts.optim._scale_by_fisher import ScaleByFisherState, scale_by_fisher
 from jaxconcepts.optim._schedules import multi_step_schedule

@@ -12,7 +12,6 @@ from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._checks import check_choice, check_count
 from jaxconcepts._compile import as_arrays
-from jaxconcepts._sharding import with_auto_axes
 from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
 from jaxconcepts.fisher import _models, _statistics
 from jaxconcepts.fisher._finder import Network
@@ -112,21 +111,17 @@ def start(
     """Zeros in the shapes of the matrix and the inverse that `estimate` would give."""
     if any(map(_is_masked, jax.tree.leaves(params, is_leaf=_is_masked))):
         raise ValueError(
-            "params must be all that the model takes, got some hidden by `optax.masked` or `optax.partition`; "
-            "to freeze parameters, let the model close over them"
+            "params must be all that the model takes, got some hidden by `optax.masked` or "
+            "`optax.partition`; to freeze parameters, let the model close over them"
         )
     key = jax.random.key(0) if key is None else key
     # `axis_env` lets a model with collectives be traced outside its `shard_map`.
     axes = [] if setup.axis_name is None else [(name, 1) for name in jax.tree.leaves(setup.axis_name)]
-
-    def zeros(params: PyTree, key: Array) -> Curvature:
-        trace = jax.make_jaxpr(lambda *args: estimate(*setup.pose(*args)), axis_env=axes, return_shape=True)
-        _, shapes = trace(*shapes_of((params, example_batch, key)))
-        matrix, inverse = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        zero = jnp.zeros((), jnp.int32)
-        return Curvature(matrix, inverse, zero, zero, jax.random.key_data(key))
-
-    return with_auto_axes(zeros, params, key)
+    trace = jax.make_jaxpr(lambda *args: estimate(*setup.pose(*args)), axis_env=axes, return_shape=True)
+    _, shapes = trace(*shapes_of((params, example_batch, key)))
+    matrix, inverse = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+    zero = jnp.zeros((), jnp.int32)
+    return Curvature(matrix, inverse, zero, zero, jax.random.key_data(key))
 
 
 def step_key(curvature: Curvature) -> Array:

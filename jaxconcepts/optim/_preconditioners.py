@@ -29,9 +29,7 @@ _INPUT_FLOOR = 0.02
 _OUTPUT_FLOOR = 0.1
 _OUTPUT_SHRINKAGE = 1.0
 _DIAGONAL_FLOOR = 0.05
-# Fully damped, the first directions would be plain gradients, which saturate a deep net's units.
-_DAMPING_SHARE = 0.001
-_BALANCE = 0.12  # The inputs take less of the damping too.
+_BALANCE = 0.12  # The inputs take less of the damping.
 _CONJUGATE_GRADIENT_STEPS = 20
 _SIZE_STEP = 96
 
@@ -54,7 +52,7 @@ def estimate(
         rounding = jnp.finfo(diagonal.dtype).eps
         raised = matrix._replace(entries=matrix.entries + jnp.diag(4 * rounding * diagonal))
         return matrix, raised.cholesky(_positive(damping + rounding**2 * jnp.min(diagonal)))
-    network, damping = network_of(problem), _DAMPING_SHARE * damping
+    network = network_of(problem)
     if structure == "diagonal":
         entries = blend(old, _statistics.squares(problem, network)[0], decay)
         return entries, _reciprocals(entries, damping)
@@ -87,7 +85,8 @@ def apply(
         if index in biases:
             bias = vector[biases[index]]
             matrices = jnp.concatenate([matrices, bias.reshape(len(matrices), 1, -1)], axis=1)
-        matrices = matrix_product(*curvature.inverse[index], matrices)
+        left, right = curvature.inverse[index]
+        matrices = matrix_product(left, right, matrices)
         if index in biases:
             matrices, result[biases[index]] = matrices[:, :-1], matrices[:, -1].reshape(bias.shape)
         result[index] = layer.layout.from_matrices(matrices)

@@ -18,7 +18,6 @@ LEAST_GAIN = 0.1
 
 _FIRST_DAMPING = 3.0
 _EASING = 0.65
-_NEGLIGIBLE = 1e-3
 
 
 class Plane(NamedTuple):
@@ -30,7 +29,7 @@ class Plane(NamedTuple):
     lengths: Array
 
     def first_damping(self) -> Array:
-        return _FIRST_DAMPING * divide(self.fisher[0, 0], self.gram[0, 0])
+        return jnp.clip(_FIRST_DAMPING * divide(self.fisher[0, 0], self.gram[0, 0]), *DAMPING_BOUNDS)
 
     def minimiser(self, damping: Array) -> Array:
         (a, b), (_, d) = self.fisher + damping * self.gram
@@ -74,15 +73,18 @@ def _products(left: list[Array], right: list[Array]) -> Array:
     return jnp.array([[a, b], [b, d]])
 
 
-def adapted(damping: Array, gain: Array, curvature: Array) -> Array:
+def adapted(
+    damping: Array, gain: Array, curvature: Array, least: Array, stiffening: Array | float = 0
+) -> Array:
     """The Levenberg-Marquardt rule, given the ratio of the real decrease to the promised one.
 
     Were the objective quadratic, its curvature along the step would be `2 − gain` times the model's.
+    The damping is not lowered below `least` times the `curvature` along the step. When it is raised,
+    the model gets at least `stiffening` times as stiff.
     """
     gain = jnp.nan_to_num(gain, nan=-jnp.inf)
-    stiffening = jnp.clip(2 - gain, jnp.where(gain < LEAST_GAIN, 4, 1), 10)
+    stiffening = jnp.maximum(stiffening, jnp.clip(2 - gain, jnp.where(gain < LEAST_GAIN, 4, 1), 10))
     raised = jnp.minimum((curvature + damping) * stiffening - curvature, DAMPING_BOUNDS[1])
-    # Far below the curvature it does nothing, and would only have further to climb.
-    floor = jnp.maximum(_NEGLIGIBLE * curvature, DAMPING_BOUNDS[0])
+    floor = jnp.maximum(least * curvature, DAMPING_BOUNDS[0])
     lowered = jnp.maximum(_EASING * damping, jnp.minimum(damping, floor))
     return jnp.where(gain < 0.25, raised, jnp.where(gain > 0.75, lowered, damping))

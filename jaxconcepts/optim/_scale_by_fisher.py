@@ -25,7 +25,7 @@ from jaxconcepts.optim._schedules import as_schedule
 class ScaleByFisherState(NamedTuple):
     """The state of `scale_by_fisher`."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]  # The name that optax looks for.
     curvature: Curvature
 
 
@@ -63,7 +63,7 @@ def scale_by_fisher(
 
     Examples:
         >>> batch = np.array([[2.0, 0.0], [0.0, 4.0]]), None
-        >>> optimizer = jc.optim.scale_by_fisher(lambda w, x: x @ w, jc.likelihoods.gaussian(), batch, damping=0)
+        >>> optimizer = jc.optim.scale_by_fisher(jnp.inner, jc.likelihoods.gaussian(), batch, damping=0)
         >>> params = jnp.zeros(2)
         >>> print(np.round(optimizer.update(jnp.ones(2), optimizer.init(params), params, batch=batch)[0], 3))
         [0.5   0.125]
@@ -83,7 +83,7 @@ def scale_by_fisher(
         state: Any,
         params: PyTree = None,
         *,
-        batch: Batch | None = None,
+        batch: Any = None,
         model_fn: Model | None = None,
         **extras: Any,
     ) -> tuple[PyTree, ScaleByFisherState]:
@@ -99,9 +99,12 @@ def _init(setup: Setup, params: PyTree, shapes: Batch, key: Array | None) -> Sca
     def estimate(structure: str, problem: Problem) -> tuple[PyTree, PyTree]:
         return _estimate(structure, _prepared(setup, structure, problem), None, 0.0)
 
-    return ScaleByFisherState(
-        jnp.zeros((), jnp.int32), _curvature.start(setup, params, shapes, key, estimate)
-    )
+    def zeros(params: PyTree, key: Array | None) -> ScaleByFisherState:
+        return ScaleByFisherState(
+            jnp.zeros((), jnp.int32), _curvature.start(setup, params, shapes, key, estimate)
+        )
+
+    return _sharding.with_auto_axes(zeros, params, key)
 
 
 @precise("setup")

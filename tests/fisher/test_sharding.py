@@ -147,5 +147,5 @@ def test_model_closed_over_an_explicit_array_is_told_what_to_do():
             (jc.likelihoods.gaussian(), 1.0, (jax.reshard(jnp.ones(4), P("data")), None)),
         )
         assert jc.fisher.diagonal(jax.tree_util.Partial(model, scale), *arguments).trace() == 4
-        with pytest.raises(ValueError, match="bind them with `jax.tree_util.Partial`"):
+        with pytest.raises(ValueError, match=r"bind them with `jax.tree_util.Partial`"):
             jax.jit(lambda scale: jc.fisher.diagonal(functools.partial(model, scale), *arguments))(scale)

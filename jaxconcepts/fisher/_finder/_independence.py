@@ -82,8 +82,11 @@ def _equation_holds(eqn: JaxprEqn, twin: JaxprEqn, size: int) -> bool:
     for a, b in zip(variables, twins, strict=True):
         if isinstance(a, Literal) and not (isinstance(b, Literal) and _same_constant(a.val, b.val)):
             return False
-        axis, *more = _example_axes(a, b) or [None]
-        if more or (axis is not None and a.aval.shape[axis] * (size + 1) != b.aval.shape[axis] * size):
+        found = _example_axes(a, b)
+        axis = found[0] if found else None
+        if len(found) > 1 or (
+            axis is not None and a.aval.shape[axis] * (size + 1) != b.aval.shape[axis] * size
+        ):
             return False
         axes.append(axis)
         lengths |= set() if axis is None else {a.aval.shape[axis]}

@@ -55,7 +55,7 @@ def _holds_rewrites(eqn: JaxprEqn) -> bool:
 def _run_scan(eqn: JaxprEqn, operands: list[Any], shifts: Taps) -> tuple[list[Any], Taps]:
     constants, carries = scan_counts(eqn)
 
-    def step(carry: list[Any], sliced: tuple[list[Any], Taps]) -> tuple[list[Any], tuple[list[Any], Taps]]:
+    def step(carry: Any, sliced: Any) -> tuple[Any, Any]:
         results, tapped = run(*body(eqn), [*operands[:constants], *carry, *sliced[0]], sliced[1])
         return results[:carries], (results[carries:], tapped)
 

@@ -65,7 +65,8 @@ class Use:
         features = [run for run in ordered if run not in blocks]
         rows = [label for label in labels if not isinstance(label, Run)]
         array = jnp.flip(array.reshape(sizes), [labels.index(run) for run in ordered if run.stride < 0])
-        array = array.transpose([labels.index(label) for label in (*blocks, *rows, *features)])
+        order: list[Run | int] = [*blocks, *rows, *features]
+        array = array.transpose(list(map(labels.index, order)))
         return array.reshape(_count(blocks), *(sizes[labels.index(row)] for row in rows), _count(features))
 
 
