@@ -14,7 +14,7 @@ from statsmodels.datasets import anes96
 import jaxconcepts as jc
 from experiments import _harness as lab
 
-SIZES, BERNOULLI = [30, 60, 120, 240, 944], jc.likelihoods.bernoulli()
+REPEATS, BERNOULLI = 500, jc.likelihoods.bernoulli()
 
 
 def model(w: jax.Array, x: jax.Array) -> jax.Array:
@@ -43,20 +43,20 @@ def estimate(truth: jax.Array, x: jax.Array, elections: jax.Array, present: jax.
 
 
 def main(options: lab.Options) -> lab.Comparison:
-    survey, repeats = anes96.load().data, options.pick(500, 150)
+    survey, sizes = anes96.load().data, options.pick([30, 60, 120, 240, 944], [30, 944])
     x = np.c_[np.ones(len(survey)), scale(survey[["selfLR", "age", "income"]].to_numpy())]
     truth = LogisticRegression(C=1e9, fit_intercept=False).fit(x, survey["vote"]).coef_[0]
 
     def run(seed: int, size: int) -> lab.Results:
         rng = np.random.default_rng([seed, size])
         return estimate(
-            truth, x, rng.random((repeats, len(x))) < expit(x @ truth), rng.permutation(len(x)) < size
+            truth, x, rng.random((REPEATS, len(x))) < expit(x @ truth), rng.permutation(len(x)) < size
         )
 
-    runs = lab.sweep("surveys", run, options.seeds(), SIZES)
-    found = {size: {name: values[:, i] for name, values in runs.items()} for i, size in enumerate(SIZES)}
+    runs = lab.sweep("surveys", run, options.seeds(), sizes)
+    found = {size: {name: values[:, i] for name, values in runs.items()} for i, size in enumerate(sizes)}
     lab.table("voters", found, "variance_/_bound", "%_covered", "%_bias", "%_separable")
-    for size in SIZES[0], SIZES[-1]:
+    for size in sizes[0], sizes[-1]:
         lab.answer(
             f"With {size} voters, is the variance within 10% of the bound?",
             found[size]["variance_/_bound"].mean() < 1.1,
@@ -64,12 +64,12 @@ def main(options: lab.Options) -> lab.Comparison:
         lab.answer("  Is the coverage within a point of 95%?", abs(found[size]["%_covered"].mean() - 95) < 1)
 
     figure, (variance, coverage, shape) = lab.panels(
-        f"Logistic regression on {repeats} simulated elections a seed", 3
+        f"Logistic regression on {REPEATS} simulated elections a seed", 3
     )
     variance.axhline(1, color="k", linestyle=":", label="Cramér-Rao bound")
     lab.bands(
         variance,
-        SIZES,
+        sizes,
         {"estimates": runs["variance_/_bound"]},
         xlabel="voters",
         ylabel="variance / bound",
@@ -78,7 +78,7 @@ def main(options: lab.Options) -> lab.Comparison:
     coverage.axhline(95, color="k", linestyle=":", label="promised")
     lab.bands(
         coverage,
-        SIZES,
+        sizes,
         {"95% intervals": runs["%_covered"]},
         xlabel="voters",
         ylabel="coverage (%)",
@@ -86,7 +86,7 @@ def main(options: lab.Options) -> lab.Comparison:
         ylim=(90, 100),
     )
     z = np.linspace(-4, 8, 49)
-    for size in SIZES[0], SIZES[-1]:
+    for size in sizes[0], sizes[-1]:
         shape.hist(found[size]["z"].ravel(), z, density=True, histtype="step", label=f"{size} voters")
     shape.plot(z, np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi), "k:", label="standard normal")
     shape.set(xlabel="error of the largest slope / √bound", ylabel="density")

@@ -36,7 +36,7 @@ def train(
 
 
 def main(options: lab.Options) -> lab.Comparison:
-    epochs, speeds = options.pick((12, [0.05, 0.1, 0.2, 0.4, 0.8, 1.6]), (4, [0.1, 0.4]))
+    epochs, speeds = options.pick((12, [0.05, 0.1, 0.2, 0.4, 0.8, 1.6]), (4, [0.1]))
 
     def run(momentum: float, gamma: float, rate: float, seed: int) -> lab.Results:
         return train(digits.mlp_init(seed, (64, 64)), digits.load(seed), seed, rate, momentum, gamma, epochs)

@@ -36,7 +36,7 @@ def train(
 
 
 def main(options: lab.Options) -> lab.Comparison:
-    steps, rates = options.pick((300, [0.05, 0.15, 0.5]), (50, [0.1]))
+    steps, rates = options.pick((300, [0.05, 0.15, 0.5]), (150, [0.1]))
 
     def run(normalize: bool, alpha: float, rate: float, seed: int) -> lab.Results:
         layers = digits.initialize(seed, [(5, 5, 1, CHANNELS), (16 * CHANNELS, digits.CLASSES)])
