@@ -15,13 +15,14 @@ from jax.scipy.linalg import cho_solve
 from jaxconcepts._batch import align
 from jaxconcepts._types import Array, PyTree
 from jaxconcepts.fisher import _statistics
-from jaxconcepts.fisher._kronecker import Factors, diagonal_of, each_block, matrix_product
+from jaxconcepts.fisher._kronecker import Factors, diagonal_of, matrix_product
 from jaxconcepts.fisher._layout import INPUT
 from jaxconcepts.fisher._matrix import divide
 from jaxconcepts.fisher._problem import Problem
 from jaxconcepts.fisher._product import Product
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Leaves, blend, network_of
+from jaxconcepts.optim._inversion import invert_all
 
 # Floors, relative to the mean eigenvalue. Inputs are seen exactly, while cotangents come from one random
 # probe an example, so their factor also has its correlations halved.
@@ -31,7 +32,6 @@ _OUTPUT_SHRINKAGE = 1.0
 _DIAGONAL_FLOOR = 0.05
 _BALANCE = 0.12  # The inputs take less of the damping.
 _CONJUGATE_GRADIENT_STEPS = 20
-_SIZE_STEP = 96
 
 
 def prepared(structure: str, problem: Problem) -> Problem:
@@ -132,7 +132,7 @@ def _kronecker_inverse(blocks: tuple[Any, ...], biases: Collection[int], damping
                 right, divide(size, right_mean), _OUTPUT_SHRINKAGE, _OUTPUT_FLOOR * size + root / _BALANCE
             )
         )
-    inverted = _invert_all(damped)
+    inverted = invert_all(damped)
     for index, left, right in zip(layers, inverted[::2], inverted[1::2], strict=True):
         inverse[index] = left, right
     return tuple(inverse)
@@ -143,32 +143,6 @@ def _affine(factor: Array, scale: Array, shrinkage: float, shift: Array) -> Arra
     return (
         align(scale, factor.ndim) * (1 + shrinkage * identity) * factor + align(shift, factor.ndim) * identity
     )
-
-
-def _invert_all(factors: list[Array]) -> list[Array]:
-    """Factors of about one size share one loop, which is less to compile."""
-    inverses = {index: 1 / factor for index, factor in enumerate(factors) if factor.ndim == 2}
-    groups: dict[int, list[int]] = {}
-    for index, factor in enumerate(factors):
-        if factor.ndim == 3:
-            groups.setdefault(factor.shape[-1] // _SIZE_STEP, []).append(index)
-    for group in groups.values():
-        identity = jnp.eye(max(factors[index].shape[-1] for index in group), dtype=factors[0].dtype)
-
-        def padded(factor: Array, identity: Array = identity) -> Array:
-            filler = jnp.broadcast_to(identity, (len(factor), *identity.shape))
-            return jax.lax.dynamic_update_slice(filler, factor, (0, 0, 0))
-
-        stacked = each_block(_invert, jnp.concatenate([padded(factors[index]) for index in group]))
-        for index in group:
-            count, size, _ = factors[index].shape
-            inverses[index], stacked = stacked[:count, :size, :size], stacked[count:]
-    return [inverses[index] for index in range(len(factors))]
-
-
-def _invert(matrix: Array) -> Array:
-    lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return cho_solve((lower, True), jnp.eye(len(matrix), dtype=matrix.dtype))
 
 
 def _positive(value: Array) -> Array:
