@@ -92,10 +92,10 @@ def _norm_near_one(leaves: list[Array], p: Array) -> Array:
     make just such a difference of its slope.
     """
 
-    def power_sum(m: Array) -> Array:
+    def power_sum(m: Array, moves: Array | bool) -> Array:
         def power(x: Array) -> Array:
             size = _magnitude(jnp.where(x == 0, 1, x))
-            ratio = jnp.where(size == m, 1 + (size - m) / m, size / m)
+            ratio = jnp.where(size == m, jnp.where(moves, 1, 1 + (size - m) / m), size / m)
             at_zero = jnp.where(p == 2, (x / m) ** 2, 0)  # The one power with finite curvature there.
             return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1, ratio) ** p)
 
@@ -103,8 +103,9 @@ def _norm_near_one(leaves: list[Array], p: Array) -> Array:
 
     moving = _largest(leaves)
     fixed = jax.lax.stop_gradient(moving)
-    m = jnp.where(power_sum(fixed) < 2, moving, fixed)
-    return m * power_sum(m) ** (1 / p)
+    dominated = power_sum(fixed, False) < 2
+    m = jnp.where(dominated, moving, fixed)
+    return m * power_sum(m, dominated) ** (1 / p)
 
 
 @compiled("matrix", "mask")

@@ -34,8 +34,8 @@ def eigenpairs(key: Array, matrix: Matrix, k: int) -> tuple[Array, PyTree]:
         >>> batch = np.diag([1.0, 2.0, 3.0]), None
         >>> matrix = jc.fisher.operator(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(3), batch)
         >>> values, vectors = jc.fisher.eigenpairs(jax.random.key(0), matrix, 2)
-        >>> print(np.round(values, 3), vectors.shape)
-        [3.    1.333] (2, 3)
+        >>> print(f"{values[0]:.3f} {values[1]:.3f}", vectors.shape)
+        3.000 1.333 (2, 3)
     """
     check_count("k", k)
     if not isinstance(matrix, Dense | Diagonal | Kronecker | EigenKronecker | Operator):

@@ -58,8 +58,9 @@ def natural_gradient(
         >>> def objective(w, batch):
         ...     return jc.risk.nll(model, jc.likelihoods.gaussian(), w, batch)
         >>> optimizer = jc.optim.natural_gradient(model, jc.likelihoods.gaussian(), batch)
-        >>> print(np.round(jc.train.fit(objective, np.zeros(2), optimizer, batch, steps=20).params, 3))
-        [3. 4.]
+        >>> w = jc.train.fit(objective, np.zeros(2), optimizer, batch, steps=20).params
+        >>> print(f"{w[0]:.3f} {w[1]:.3f}")
+        3.000 4.000
     """
     setup = Setup(model, likelihood, structure, None, axis_name).checked()
     _curvature.check_refresh_every(refresh_every)

@@ -16,6 +16,7 @@ from jaxconcepts.fisher._matrix import divide, precise
 from jaxconcepts.fisher._problem import Problem
 from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
 from jaxconcepts.optim._curvature import Curvature, Setup
+from jaxconcepts.optim._preconditioners import Restraint
 from jaxconcepts.optim._quadratic_model import LEAST_GAIN, Plane
 
 _CURVATURE_DECAY = 0.6
@@ -80,7 +81,7 @@ def initial_state(
 ) -> NaturalGradientState:
     def estimate(structure: str, problem: Problem) -> tuple[PyTree, PyTree]:
         return _preconditioners.estimate(
-            structure, _preconditioners.prepared(structure, problem), None, 0.0, 1.0
+            structure, _preconditioners.prepared(structure, problem), None, 0.0, Restraint()
         )
 
     def zeros(params: PyTree, key: Array | None, damping: Array | None) -> NaturalGradientState:
@@ -138,13 +139,14 @@ def _propose(
     noisy = (state.count > 0) & (drift > _rounding(value, grads) + 0.01 * history.promised)
     summed = gradient + jnp.where(noisy, _GRADIENT_DECAY, 0) * history.gradients
     share, least_damping = _caution(structure, problem, noisy)
+    restraint = Restraint(share * damping, choose_damping & (damping == 0), noisy)
 
     curvature = _curvature.refreshed(
         state.curvature,
         state.count,
         1 if structure in ("dense", "operator") else refresh_every,
         jnp.where(noisy | (problem.options.kind != "exact"), _CURVATURE_DECAY, 0),
-        lambda old, decay: _preconditioners.estimate(structure, problem, old, decay, share * damping),
+        lambda old, decay: _preconditioners.estimate(structure, problem, old, decay, restraint),
         usable,
     )
     direction, _ = ravel_pytree(
@@ -153,7 +155,7 @@ def _propose(
     plane = _quadratic_model.plane(problem, gradient, (direction, history.update))
 
     damping = _judged_late(damping, history, plane, least_damping)
-    damping = jnp.where(choose_damping & (damping == 0), plane.first_damping(), damping)
+    damping = jnp.where(restraint.undecided, plane.first_damping(), damping)
     review, trust = _reviewed(history, plane)
     trust = jnp.where(noisy, trust, 1)
 

@@ -4,17 +4,18 @@ The quadratic model sets the step's length, so these need only point the right w
 gets a floor relative to its own size, since its smallest eigenvalues are mostly sampling noise.
 """
 
-from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
-from jaxconcepts._batch import align
+from jaxconcepts import _sharding
+from jaxconcepts._batch import align, live_examples
 from jaxconcepts._types import Array, PyTree
 from jaxconcepts.fisher import _statistics
+from jaxconcepts.fisher._finder import Layer
 from jaxconcepts.fisher._kronecker import Factors, diagonal_of, matrix_product
 from jaxconcepts.fisher._layout import INPUT
 from jaxconcepts.fisher._matrix import divide
@@ -30,8 +31,19 @@ _INPUT_FLOOR = 0.02
 _OUTPUT_FLOOR = 0.1
 _OUTPUT_SHRINKAGE = 1.0
 _DIAGONAL_FLOOR = 0.05
+_FIRST_DENSE_FLOOR = 1e-3
 _BALANCE = 0.12  # The inputs take less of the damping.
 _CONJUGATE_GRADIENT_STEPS = 20
+
+
+class Restraint(NamedTuple):
+    """What holds an inverse back."""
+
+    damping: Any = 1.0
+    undecided: Any = False
+    """The damping is yet to be chosen, from the curvature along the direction that this inverse gives."""
+    noisy: Any = False
+    """The batches differ."""
 
 
 def prepared(structure: str, problem: Problem) -> Problem:
@@ -41,16 +53,19 @@ def prepared(structure: str, problem: Problem) -> Problem:
 
 
 def estimate(
-    structure: str, problem: Problem, old: PyTree, decay: Any, damping: Any
+    structure: str, problem: Problem, old: PyTree, decay: Any, restraint: Restraint
 ) -> tuple[PyTree, PyTree]:
     """The running matrix with this batch in it, and its inverse in the form that `apply` takes."""
+    damping, undecided, noisy = restraint
     if structure == "operator":
         return (), ()
     if structure == "dense":
         matrix = blend(old, _curvature.dense_of_batch(problem), decay)
         diagonal = jnp.diag(matrix.entries)
         rounding = jnp.finfo(diagonal.dtype).eps
-        raised = matrix._replace(entries=matrix.entries + jnp.diag(4 * rounding * diagonal))
+        # Undamped, a singular matrix would point along the gradient's rounding errors.
+        floor = jnp.where(undecided, _FIRST_DENSE_FLOOR, 4 * float(rounding))
+        raised = matrix._replace(entries=matrix.entries + jnp.diag(floor * diagonal))
         return matrix, raised.cholesky(_positive(damping + rounding**2 * jnp.min(diagonal)))
     network = network_of(problem)
     if structure == "diagonal":
@@ -60,7 +75,7 @@ def estimate(
         factors, matrix = _curvature.running_ekfac(problem, network, old, decay)
         return (factors, matrix), _reciprocals(matrix.spectrum, damping)
     blocks = blend(old, _statistics.kronecker(problem, network, _biases(problem)).blocks, decay)
-    return blocks, _kronecker_inverse(blocks, _biases(problem).values(), damping)
+    return blocks, _kronecker_inverse(problem, blocks, damping, noisy)
 
 
 def apply(
@@ -113,20 +128,32 @@ def _reciprocals(entries: PyTree, damping: Array) -> PyTree:
     return jax.tree.map(invert, entries)
 
 
-def _kronecker_inverse(blocks: tuple[Any, ...], biases: Collection[int], damping: Array) -> tuple[Any, ...]:
+def _noise_floor(problem: Problem, layer: Layer) -> Array:
+    """A factor that is wide for the rows of a batch has small eigenvalues that are only sampling noise."""
+    weights, network = problem.examples.weights, network_of(problem)
+    live = _sharding.psum(jnp.sum(live_examples(weights), dtype=weights.dtype), problem.options.axis_name)
+    rows = live * sum(layer.rows) / (max(len(weights), 1) if network.whole_batch else 1)
+    return jnp.clip((layer.layout.size(INPUT) / rows) ** 3, _INPUT_FLOOR, 1)
+
+
+def _kronecker_inverse(
+    problem: Problem, blocks: tuple[Any, ...], damping: Array, noisy: Array
+) -> tuple[Any, ...]:
     """Factored damping (Martens and Grosse, 2015), after scaling each factor to a mean eigenvalue of 1."""
+    biases = _biases(problem).values()
     inverse: list[Any] = [
         None if index in biases or isinstance(block, Factors) else _reciprocals(block, damping)
         for index, block in enumerate(blocks)
     ]
-    layers = [index for index, block in enumerate(blocks) if isinstance(block, Factors)]
+    layers = network_of(problem).layers
     root = jnp.sqrt(_positive(damping))
     damped = []
-    for index in layers:
+    for index, layer in layers.items():
         left, right = blocks[index].pooled()
         left_mean, right_mean = diagonal_of(left).mean(-1), diagonal_of(right).mean(-1)
         size = jnp.sqrt(left_mean) * jnp.sqrt(right_mean)
-        damped.append(_affine(left, divide(size, left_mean), 0, _INPUT_FLOOR * size + root * _BALANCE))
+        floor = jnp.where(noisy, _noise_floor(problem, layer), _INPUT_FLOOR)
+        damped.append(_affine(left, divide(size, left_mean), 0, floor * size + root * _BALANCE))
         damped.append(
             _affine(
                 right, divide(size, right_mean), _OUTPUT_SHRINKAGE, _OUTPUT_FLOOR * size + root / _BALANCE

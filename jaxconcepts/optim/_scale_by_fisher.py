@@ -65,8 +65,9 @@ def scale_by_fisher(
         >>> batch = np.array([[2.0, 0.0], [0.0, 4.0]]), None
         >>> optimizer = jc.optim.scale_by_fisher(jnp.inner, jc.likelihoods.gaussian(), batch, damping=0)
         >>> params = jnp.zeros(2)
-        >>> print(np.round(optimizer.update(jnp.ones(2), optimizer.init(params), params, batch=batch)[0], 3))
-        [0.5   0.125]
+        >>> updates, _ = optimizer.update(jnp.ones(2), optimizer.init(params), params, batch=batch)
+        >>> print(f"{updates[0]:.3f} {updates[1]:.3f}")
+        0.500 0.125
     """
     setup = Setup(model, likelihood, structure, kind, axis_name).checked()
     if kind is not None:

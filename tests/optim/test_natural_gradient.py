@@ -129,6 +129,15 @@ def test_nan_batch_costs_one_step(fault):
     )
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_singular_dense_matrix_wastes_no_first_steps(dtype):
+    batch, start = tuple(part[:8] for part in classification()), jax.tree.map(dtype, mlp_params())
+    optimizer = jc.optim.natural_gradient(mlp, CATEGORICAL, batch, structure="dense")
+    params, state = path(optimizer, classifier_loss, start, [batch] * 5)[-1]
+    assert state.rejected <= 1
+    assert classifier_loss(params, batch) < classifier_loss(start, batch) / 3
+
+
 def test_harmful_step_is_not_taken_and_raises_the_damping():
     batch, poisson = (np.ones((4, 1)), np.full(4, 500.0)), jc.likelihoods.poisson()
     optimizer = jc.optim.natural_gradient(linear, poisson, batch, damping=1e-6)
