@@ -24,9 +24,11 @@ def as_float_tree(name: str, tree: PyTree) -> PyTree:
     """`as_float` of every leaf."""
 
     def convert(path: Any, leaf: Any) -> Array:
-        if not (isinstance(leaf, numbers.Number) or hasattr(leaf, "dtype")):
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        if is_key or not (isinstance(leaf, numbers.Number) or hasattr(leaf, "dtype")):
+            got = "a random key" if is_key else type(leaf).__name__
             raise ValueError(
-                f"{name} must hold only arrays, got {type(leaf).__name__} at {jax.tree_util.keystr(path)}; "
+                f"{name} must hold only arrays of numbers, got {got} at {jax.tree_util.keystr(path)}; "
                 "filter an Equinox model with `eqx.partition`, split an nnx model with `nnx.split`"
             )
         return as_float(name, leaf)

@@ -131,6 +131,7 @@ def test_ewc_is_the_rise_in_a_linear_task_s_loss(structure):
         (lambda: l1(TREE, mask={"w": True}), "mask must be a prefix"),
         (lambda: l1(TREE["w"], mask=np.ones(2, bool)), r"mask must hold.*\(2, 2\)"),
         (lambda: l2({"activation": jnp.tanh}), "params must hold only arrays"),
+        (lambda: l2({"dropout": jax.random.key(0)}), r"got a random key at \['dropout'\]"),
         (lambda: ewc(TREE, TREE, TREE), "matrix must be"),
     ],
 )
