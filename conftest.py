@@ -1,5 +1,7 @@
 """Settings and fixtures for the tests and the doctests."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,9 @@ import pytest
 
 import jaxconcepts as jc
 
+# Thousands of tiny programs spend their time in LLVM. The accuracy tests turn it back on, and so does
+# `XLA_FLAGS= make test` for all.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -71,6 +71,11 @@ def derivatives(formula, x):
         return float(at()), gradient, hessian
 
 
+def optimised(function):
+    """Compiled as it is for users, with the fused multiply-adds that change its rounding."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+
+
 def assert_close(got, want, tolerance, message=""):
     """The largest error, relative to the largest true entry."""
     error = np.max(np.abs(np.asarray(got, float) - want)) / max(np.max(np.abs(want)), 1e-30)
@@ -79,7 +84,7 @@ def assert_close(got, want, tolerance, message=""):
 
 def assert_exact(function, formula, points):
     """`function` of a float32 vector matches `formula` to second order at each of the named points."""
-    orders = jax.jit(lambda x: (*jax.value_and_grad(function)(x), jax.hessian(function)(x)))
+    orders = optimised(lambda x: (*jax.value_and_grad(function)(x), jax.hessian(function)(x)))
     for name, point in points.items():
         x = np.asarray(point, np.float32)
         for order, got, want in zip(TOLERANCES, orders(x), derivatives(formula, x), strict=True):

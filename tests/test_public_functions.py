@@ -29,6 +29,7 @@ from jaxconcepts import (
     risk,
     train,
 )
+from tests.exact import optimised
 
 # Exact in bfloat16, so that every type holds the same numbers.
 X = np.float32(np.random.default_rng(0).permutation(np.arange(3, 15)).reshape(4, 3) / 16)
@@ -296,7 +297,7 @@ def test_mapping_over_vectors_at_a_size_where_the_compiler_fuses():
         pulled = jax.vjp(root, vector)[1](vector)
         return pushed, pulled, root(vector), likelihoods.categorical().fisher_matvec(logits[0], vector)
 
-    assert_close(jax.jit(jax.vmap(products))(vectors), jax.lax.map(products, vectors))
+    assert_close(optimised(jax.vmap(products))(vectors), jax.lax.map(products, vectors))
 
 
 def test_importing_changes_no_setting_and_creates_no_array():

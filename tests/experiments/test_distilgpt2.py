@@ -2,9 +2,6 @@
 
 import jax
 import numpy as np
-import pytest
-
-pytest.importorskip("matplotlib")
 
 from experiments import distilgpt2
 from experiments._harness import Options

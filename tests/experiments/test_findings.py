@@ -2,15 +2,13 @@
 
 import importlib
 import pathlib
+import re
 
 import numpy as np
 import pytest
 
-pytest.importorskip("matplotlib")
-pytest.importorskip("mlxtend")
-pytest.importorskip("statsmodels")
-
 from experiments import __main__ as everything
+from experiments import demo
 from experiments._harness import column, command_line
 
 
@@ -34,6 +32,15 @@ def test_running_everything_leaves_out_only_the_demo_and_distilgpt2():
     assert scripts - {"demo", "distilgpt2"} == {
         name for names in everything.GROUPS.values() for name in names
     }
+
+
+@pytest.mark.usefixtures("third_party_broadcasting")
+def test_the_demo_reads_digits_with_both_optimizers(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["demo", "--quick", "--out", str(tmp_path)])
+    demo.main()
+    accuracies = re.findall(r"accuracy ([\d.]+)%", capsys.readouterr().out)
+    assert len(accuracies) == 2 and min(map(float, accuracies)) > 96
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_every_kind_of_descent_reaches_the_minimum_and_noise_lengthens_the_path(run):

@@ -2,10 +2,6 @@
 
 import numpy as np
 import pytest
-
-pytest.importorskip("matplotlib")
-pytest.importorskip("mlxtend")
-
 from scipy import stats
 
 from experiments import _digits as digits
