@@ -22,40 +22,40 @@ def invert_all(factors: list[Array]) -> list[Array]:
             groups.setdefault(factor.shape[-1] // _SIZE_STEP, []).append(index)
     for group in groups.values():
         widest = max(factors[index].shape[-1] for index in group)
-        roots = _inverse_cholesky(jnp.concatenate([_padded(factors[index], widest) for index in group]))
-        stacked = roots.mT @ roots
+        stacked = jnp.concatenate([_padded(factors[index], widest) for index in group])
+        stacked = _eliminate(stacked, root_only=False)
         for index in group:
             count, size, _ = factors[index].shape
             inverses[index], stacked = stacked[:count, :size, :size], stacked[count:]
     return [inverses[index] for index in range(len(factors))]
 
 
-def _inverse_cholesky(matrices: Array) -> Array:
-    """`L⁻¹` for each `L Lᵀ`: the row operations that turn it into `Lᵀ` turn the identity into `L⁻¹`.
+def _eliminate(matrices: Array, root_only: bool) -> Array:
+    """The inverse `L⁻ᵀL⁻¹` of each `L Lᵀ`, or only `L⁻¹`.
 
-    Both share one array. Left of the current block it holds the identity's columns, and right of it its own.
+    The row operations that turn it into `Lᵀ` turn the identity into `L⁻¹`. Both share one array: left of the
+    current block it holds the identity's columns, and right of it its own. The rows that are done can sum up
+    the inverse in the same product that reduces the others.
     """
     size = matrices.shape[-1]
     if size == 1:
-        return jax.lax.rsqrt(matrices)
+        return jax.lax.rsqrt(matrices) if root_only else 1 / matrices
     width = 1 if size <= _MAX_UNBLOCKED else -(-size // _BLOCKS)
     steps = -(-size // width)
     position, times = jnp.arange(steps * width), jnp.multiply if width == 1 else jnp.matmul
 
-    def eliminate(step: Array, work: Array) -> Array:
+    def reduce(step: Array, work: Array) -> Array:
         start, block = step * width, position // width - step
         rows = jax.lax.dynamic_slice_in_dim(work, start, width, axis=1)
-        root = _inverse_cholesky(jax.lax.dynamic_slice_in_dim(rows, start, width, axis=2))
+        root = _eliminate(jax.lax.dynamic_slice_in_dim(rows, start, width, axis=2), root_only=True)
         unit = (position[None, None] == start + jnp.arange(width)[None, :, None]).astype(work.dtype)
         along, down = block[None, None], block[None, :, None]
         rows = times(root, jnp.where(along == 0, unit, rows))
-        # The block's own rows are replaced, those below it are reduced, and those above it are done.
-        multiples = jnp.where(along > 0, rows, -unit).mT
-        replaced = (down == 0) | ((along == 0) & (down > 0))
-        return jnp.where(replaced, 0, work) - times(multiples, rows)
+        multiples = jnp.where(along > 0, rows, -unit if root_only else -rows).mT
+        return jnp.where((down == 0) | (along == 0), 0, work) - times(multiples, rows)
 
-    work = jax.lax.fori_loop(0, steps, eliminate, _padded(matrices, steps * width))
-    return jnp.tril(work[:, :size, :size])
+    work = jax.lax.fori_loop(0, steps, reduce, _padded(matrices, steps * width))[:, :size, :size]
+    return jnp.tril(work) if root_only else work
 
 
 def _padded(matrices: Array, size: int) -> Array:
