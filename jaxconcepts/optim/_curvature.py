@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._checks import check_choice, check_count
 from jaxconcepts._compile import as_arrays
@@ -143,7 +142,7 @@ def refreshed(
         estimates = curvature.estimates + 1
         matrix, inverse = estimate(curvature.matrix, jnp.minimum(decay, curvature.estimates / estimates))
         # Curvature changes fastest at the start, so the pauses grow with the steps taken.
-        pause = jnp.minimum(every, 1 + count // 4).astype(count.dtype)
+        pause = jnp.minimum(every, 1 + count // 3).astype(count.dtype)
         new = Curvature(matrix, inverse, estimates, count + pause, curvature.key_data)
         return jax.lax.cond(all_finite((matrix, inverse)), lambda: new, lambda: curvature)
 
@@ -151,7 +150,7 @@ def refreshed(
 
 
 def all_finite(tree: PyTree) -> Array:
-    return jnp.isfinite(ravel_pytree(tree)[0]).all()
+    return jnp.isfinite(optax.tree.sum(tree))
 
 
 def shapes_of(tree: PyTree) -> PyTree:
