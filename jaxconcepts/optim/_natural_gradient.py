@@ -89,7 +89,8 @@ def natural_gradient(
         value = value_fn(params, **extras) if value is None else value
         own = setup if model_fn is None else setup._replace(model=model_fn)
         proposal = propose(own, updates, state, params, batch, value, refresh_every, damping is None)
-        reached = value_fn(optax.apply_updates(params, proposal.updates), **extras)
-        return conclude(proposal, state, value, reached)
+        return conclude(
+            proposal, state, value, lambda step: value_fn(optax.apply_updates(params, step), **extras)
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,5 +1,6 @@
 """One step of the natural gradient: a proposal, then a verdict once the objective has been seen there."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jaxconcepts._types import Array, Batch, PyTree
 from jaxconcepts.fisher._matrix import divide, precise
 from jaxconcepts.fisher._problem import Problem
 from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
+from jaxconcepts.optim._backtracking import Retry, shortened
 from jaxconcepts.optim._curvature import Curvature, Setup
 from jaxconcepts.optim._preconditioners import Restraint
 from jaxconcepts.optim._quadratic_model import LEAST_GAIN, Plane
@@ -73,6 +75,19 @@ class Proposal(NamedTuple):
     """As a share of that."""
     usable: Array
     """False if the batch itself is at fault."""
+
+
+class Verdict(NamedTuple):
+    value: Array
+    reached: Array
+    rounding: Array
+    gain: Array
+    """The real decrease over the promised one."""
+    hidden: Array
+    """Both are lost in the objective's rounding."""
+    sound: Array
+    harmful: Array
+    """A step on a bad batch is neither."""
 
 
 @compiled("setup", "shapes")
@@ -213,42 +228,66 @@ def _reviewed(history: History, plane: Plane) -> tuple[Array, Array]:
     return review, jnp.clip(trust, _LEAST_TRUST, 1)
 
 
-@compiled()
 def conclude(
-    proposal: Proposal, before: NaturalGradientState, value: Array, reached: Array
+    proposal: Proposal, before: NaturalGradientState, value: Array, objective_after: Callable[[PyTree], Array]
 ) -> tuple[PyTree, NaturalGradientState]:
-    state, history, usable = proposal.state, proposal.state.history, proposal.usable
-    rounding = _rounding(value, proposal.updates)
-    decrease, value, reached = (jnp.astype(x, state.damping.dtype) for x in (value - reached, value, reached))
-    gain = decrease / history.promised
-    hidden = (history.promised <= 4 * rounding) & (decrease >= -rounding)
-    taken = usable & jnp.isfinite(decrease + proposal.slope) & (hidden | (gain >= LEAST_GAIN))
-    harmful = usable & ~taken
+    """The updates to take and the new state, given the objective as a function of the updates."""
+    verdict = _judge(proposal, value, objective_after(proposal.updates))
+    retry = shortened(
+        lambda share: objective_after(_scaled(proposal.updates, share)),
+        verdict.harmful,
+        verdict.value,
+        proposal.slope,
+        verdict.rounding,
+    )
+    return _settle(proposal, before, verdict, retry)
+
+
+@compiled()
+def _judge(proposal: Proposal, value: Array, reached: Array) -> Verdict:
+    promised, rounding = proposal.state.history.promised, _rounding(value, proposal.updates)
+    decrease, value, reached = (jnp.astype(x, promised.dtype) for x in (value - reached, value, reached))
+    gain = decrease / promised
+    hidden = (promised <= 4 * rounding) & (decrease >= -rounding)
+    sound = proposal.usable & jnp.isfinite(decrease + proposal.slope) & (hidden | (gain >= LEAST_GAIN))
+    return Verdict(value, reached, rounding, gain, hidden, sound, proposal.usable & ~sound)
+
+
+@compiled()
+def _settle(
+    proposal: Proposal, before: NaturalGradientState, verdict: Verdict, retry: Retry
+) -> tuple[PyTree, NaturalGradientState]:
+    state, history = proposal.state, proposal.state.history
+    value, reached, _, gain, hidden, sound, harmful = verdict
 
     # A saturated model promises many times the whole objective, and needs that many times the damping.
     excess = jnp.where(harmful, jnp.nan_to_num(history.promised / (jnp.abs(value) + 1)), 0)
     curvature = jnp.nan_to_num(proposal.curvature)
     damping = _quadratic_model.adapted(state.damping, gain, curvature, proposal.least_damping, excess)
-    damping = jnp.where(hidden & taken, state.damping, damping)
+    damping = jnp.where(hidden & sound, state.damping, damping)
 
     # After a harmful step the same direction would fail again. After a bad batch nothing need change.
     history = history._replace(value=reached, unjudged_slope=jnp.where(hidden, proposal.slope, 0))
     restart = optax.tree.zeros_like(history)._replace(
-        value=value, review=before.history.review, trust=before.history.trust
+        value=retry.reached, review=before.history.review, trust=before.history.trust
     )
-    history = optax.tree.where(taken, history, optax.tree.where(harmful, restart, before.history))
-    updates, step_size, momentum = jax.tree.map(
-        lambda leaf: jnp.where(taken, leaf, 0), (proposal.updates, state.step_size, state.momentum)
-    )
+    history = optax.tree.where(sound, history, optax.tree.where(harmful, restart, before.history))
+    share = jnp.where(sound, 1, retry.share)
+    updates, step_size, momentum = _scaled((proposal.updates, state.step_size, state.momentum), share)
     return updates, NaturalGradientState(
         optax.safe_increment(state.count),
-        jnp.where(usable & jnp.isfinite(damping), damping, before.damping),
+        jnp.where(proposal.usable & jnp.isfinite(damping), damping, before.damping),
         step_size,
         momentum,
-        state.rejected + ~taken,
+        state.rejected + (share == 0),
         state.curvature._replace(next_refresh=jnp.where(harmful, 0, state.curvature.next_refresh)),
         history,
     )
+
+
+def _scaled(tree: PyTree, share: Array) -> PyTree:
+    """A share of 0 gives zeros, even of NaN."""
+    return jax.tree.map(lambda leaf: jnp.where(share == 0, 0, share * leaf).astype(leaf.dtype), tree)
 
 
 def _rounding(value: Array, like_params: PyTree) -> Array:
