@@ -12,7 +12,9 @@ from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Setup
-from jaxconcepts.optim._natural_step import NaturalGradientState, conclude, initial_state, propose
+from jaxconcepts.optim._natural_state import NaturalGradientState, initial_state
+from jaxconcepts.optim._proposal import propose
+from jaxconcepts.optim._verdict import conclude
 
 
 def natural_gradient(
@@ -31,7 +33,7 @@ def natural_gradient(
     The update is `δ = −α·P g + μ·δ_before`. `P` inverts a running estimate of the Fisher matrix, and `α` and
     `μ` minimise `gᵀδ + ½ δᵀ(F + λI)δ` with the batch's exact Fisher (Martens and Grosse, 2015). The damping
     `λ` follows the Levenberg-Marquardt rule. A step that is not finite, or gains less than a tenth of what
-    the model promised, is not taken.
+    the model promised, is cut to a quarter until it gains enough. If no length does, it is not taken.
 
     Call `update(grads, state, params, batch=batch, value=value, value_fn=objective)`, where `value` and
     `grads` are those of `objective` at `params`. It may hold a penalty. As in optax's line searches, it also

@@ -31,6 +31,10 @@ class Plane(NamedTuple):
     def first_damping(self) -> Array:
         return jnp.clip(_FIRST_DAMPING * divide(self.fisher[0, 0], self.gram[0, 0]), *DAMPING_BOUNDS)
 
+    def stiffened(self, matrix: Array, directions: tuple[Array, Array]) -> "Plane":
+        units = jnp.stack(list(map(divide, directions, self.lengths)))
+        return self._replace(fisher=self.fisher + units @ matrix @ units.T)
+
     def minimiser(self, damping: Array) -> Array:
         (a, b), (_, d) = self.fisher + damping * self.gram
         # The second direction, made conjugate to the first, counts only if more than rounding is left of it.

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import orbax.checkpoint
 import pytest
+from sklearn import datasets
 
 import jaxconcepts as jc
 from experiments.benchmarks import stability
@@ -138,14 +139,66 @@ def test_singular_dense_matrix_wastes_no_first_steps(dtype):
     assert classifier_loss(params, batch) < classifier_loss(start, batch) / 3
 
 
-def test_harmful_step_is_not_taken_and_raises_the_damping():
+def test_overflowing_step_is_shortened_and_raises_the_damping():
     batch, poisson = (np.ones((4, 1)), np.full(4, 500.0)), jc.likelihoods.poisson()
     optimizer = jc.optim.natural_gradient(linear, poisson, batch, damping=1e-6)
-    points = path(optimizer, functools.partial(jc.risk.nll, linear, poisson), jnp.zeros(1), [batch] * 25)
+    objective = functools.partial(jc.risk.nll, linear, poisson, batch=batch)
+    points = path(optimizer, lambda w, batch: objective(w), jnp.zeros(1), [batch] * 25)
     params, state = points[1]
-    assert (params, state.rejected) == (0, 1)
+    assert objective(params) < objective(points[0][0]) / 2
+    assert_close(params, 499 * state.step_size)
     assert state.damping > 1
     assert_close(points[-1][0], np.log(500))
+
+    start, unused = points[0]
+    eager, _ = optimizer.update(jax.grad(objective)(start), unused, start, batch=batch, value_fn=objective)
+    assert_close(eager, params)
+
+
+@pytest.mark.parametrize("penalty", [1e3, np.nan, -np.inf])
+def test_step_that_is_harmful_at_any_length_is_not_taken(penalty):
+    batch = regression()
+
+    def objective(w, batch):
+        return jc.risk.nll(linear, GAUSSIAN, w, batch) + jnp.where(jnp.any(w != 0), penalty, 0)
+
+    optimizer = jc.optim.natural_gradient(linear, GAUSSIAN, batch, damping=1e-3)
+    params, state = path(optimizer, objective, jnp.zeros(5), [batch])[-1]
+    assert not np.any(params)
+    assert (state.rejected, state.step_size) == (1, 0)
+    assert state.damping > 1e-3
+
+
+def test_rare_and_confidently_wrong_example_is_learnt():
+    bernoulli = jc.likelihoods.bernoulli()
+    usual, rare = (np.eye(2)[[0, 0]], np.ones(2)), (np.eye(2), np.ones(2))
+    objective = functools.partial(jc.risk.nll, linear, bernoulli)
+    optimizer = jc.optim.natural_gradient(linear, bernoulli, usual, damping=1e-6)
+    params, _ = path(optimizer, objective, jnp.array([1.0, -30.0]), ([rare] + [usual] * 20) * 3)[-1]
+    assert params[1] > 0
+
+
+def test_small_batches_of_nearly_separable_data_settle():
+    inputs, labels = datasets.load_breast_cancer(return_X_y=True)
+    inputs, bernoulli = (inputs - inputs.mean(0)) / inputs.std(0), jc.likelihoods.bernoulli()
+    batches = [
+        (inputs[rows], labels[rows]) for rows in np.random.default_rng(0).integers(569, size=(300, 32))
+    ]
+    objective = functools.partial(jc.risk.nll, linear, bernoulli)
+    optimizer = jc.optim.natural_gradient(linear, bernoulli, batches[0])
+    points = path(optimizer, objective, jnp.zeros(30), batches)[100:]
+    assert np.median([objective(params, (inputs, labels)) for params, _ in points]) < 0.1
+
+
+def test_one_repeated_batch_does_not_end_the_shortening_of_noisy_steps():
+    inputs, targets = regression()
+    batches = [(inputs[rows], targets[rows]) for rows in np.random.default_rng(0).integers(40, size=(150, 8))]
+    optimizer = jc.optim.natural_gradient(linear, GAUSSIAN, batches[0])
+    objective = functools.partial(jc.risk.nll, linear, GAUSSIAN)
+    points = path(optimizer, objective, jnp.zeros(5), batches + batches[-1:] * 3)
+    once, twice, thrice = (state.history.trust for _, state in points[-3:])
+    assert max(once, twice) < 0.5
+    assert thrice == 1
 
 
 def test_checkpoints_resume_to_the_same_result(tmp_path):
