@@ -86,7 +86,7 @@ def _propose(
     # Two batches may also agree by chance, but hardly several in a row.
     drift = jnp.abs(value - history.value)
     changed = (state.count > 0) & (drift > rounding_of(value, grads) + 0.01 * history.promised)
-    unrest = jnp.where(changed, _CALM_STEPS, jnp.maximum(history.unrest - 1, 0))
+    unrest = jnp.where(changed, _CALM_STEPS, jnp.maximum(history.unrest - (value != 0), 0))
     noisy = unrest > 0
     summed = gradient + jnp.where(noisy, _GRADIENT_DECAY, 0) * history.gradients
     share, least_damping, decay = _caution(structure, problem, noisy)
@@ -105,7 +105,7 @@ def _propose(
     )
     plane = _quadratic_model.plane(problem, gradient, (direction, history.update))
 
-    damping = _judged_late(damping, history, plane, least_damping)
+    damping = _judged_late(damping, history, plane, least_damping, noisy)
     damping = jnp.where(restraint.undecided, plane.first_damping(), damping)
     review, trust = _reviewed(history, plane)
     trust = jnp.where(noisy, trust, 1)
@@ -146,9 +146,12 @@ def _caution(structure: str, problem: Problem, noisy: Array) -> tuple[Array | fl
     return jnp.maximum(scarcity**2, _NEGLIGIBLE), jnp.where(noisy, scarcity, _NEGLIGIBLE), _CURVATURE_DECAY
 
 
-def _judged_late(damping: Array, history: History, plane: Plane, least: Array) -> Array:
-    """Gradients keep the digits that values lose: their mean along the last step gives its real decrease."""
-    gain = 1 + divide(plane.slopes[1] * plane.lengths[1], history.unjudged_slope)
+def _judged_late(damping: Array, history: History, plane: Plane, least: Array, noisy: Array) -> Array:
+    """Gradients keep the digits that values lose: their mean along the last step gives its real decrease.
+
+    Another batch's gradient says nothing of that. There, a step too short to see counts as a good one.
+    """
+    gain = 1 + jnp.where(noisy, 0, divide(plane.slopes[1] * plane.lengths[1], history.unjudged_slope))
     judged = _quadratic_model.adapted(damping, gain, divide(plane.fisher[1, 1], plane.gram[1, 1]), least)
     return jnp.where(history.unjudged_slope < 0, judged, damping)
 
