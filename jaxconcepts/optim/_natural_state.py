@@ -23,7 +23,7 @@ class History(NamedTuple):
     """A decaying sum. Both vectors are flat, which leaves the compiler one operation for all leaves."""
     update: Array
     value: Array
-    """The objective after the update, on the batch that made it."""
+    """The objective after the model's whole step, on the batch that made it."""
     promised: Array
     """The decrease that the model expected of it."""
     unjudged_slope: Array

@@ -16,29 +16,29 @@ from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
 from jaxconcepts.optim._curvature import Setup
 from jaxconcepts.optim._natural_state import History, NaturalGradientState, rounding_of
 from jaxconcepts.optim._preconditioners import Restraint
-from jaxconcepts.optim._quadratic_model import Plane
+from jaxconcepts.optim._quadratic_model import Easing, Plane
 
 _CURVATURE_DECAY = 0.5
-_DENSE_MEMORY = 512  # Observations.
 _GRADIENT_DECAY = 0.75
 _REVIEW_DECAY = 0.9
 _TRUST_RATE = 0.1
 _TRUST_TARGET = 0.8
 _LEAST_TRUST = 0.03
 _FEW_OBSERVATIONS = 16
+_MANY_OBSERVATIONS = 256
 _CALM_STEPS = 3
 _NEGLIGIBLE = 1e-3
 
 
 class Proposal(NamedTuple):
     updates: PyTree
+    """The model's whole step. Cut to the trusted share, it would pass the verdict whatever the damping."""
     state: NaturalGradientState
     """As it will be if the step is taken, but for the verdict on the damping."""
     slope: Array
     curvature: Array
     """`δᵀFδ / δᵀδ`."""
-    least_damping: Array
-    """As a share of that."""
+    easing: Easing
     usable: Array
     """False if the batch itself is at fault."""
 
@@ -83,13 +83,13 @@ def _propose(
     usable = _curvature.all_finite((gradient, value))
 
     # On unchanged data the objective is what the last step left, and there is no noise to average away.
-    # Two batches may also agree by chance, but hardly several in a row.
+    # Two batches may also agree by chance, but hardly several in a row, unless they all fit exactly.
     drift = jnp.abs(value - history.value)
     changed = (state.count > 0) & (drift > rounding_of(value, grads) + 0.01 * history.promised)
     unrest = jnp.where(changed, _CALM_STEPS, jnp.maximum(history.unrest - (value != 0), 0))
     noisy = unrest > 0
     summed = gradient + jnp.where(noisy, _GRADIENT_DECAY, 0) * history.gradients
-    share, least_damping, decay = _caution(structure, problem, noisy)
+    share, easing, decay = _caution(structure, problem, noisy)
     restraint = Restraint(share * damping, choose_damping & (damping == 0), noisy)
 
     curvature = _curvature.refreshed(
@@ -105,7 +105,7 @@ def _propose(
     )
     plane = _quadratic_model.plane(problem, gradient, (direction, history.update))
 
-    damping = _judged_late(damping, history, plane, least_damping, noisy)
+    damping = _judged_late(damping, history, plane, easing, noisy)
     damping = jnp.where(restraint.undecided, plane.first_damping(), damping)
     review, trust = _reviewed(history, plane)
     trust = jnp.where(noisy, trust, 1)
@@ -113,46 +113,49 @@ def _propose(
         # A confident model's curvature lies in a few examples, which this batch may lack.
         plane = plane.stiffened(jnp.where(noisy, curvature.matrix.entries, 0), (direction, history.update))
 
-    coefficients = trust * plane.minimiser(damping)
+    coefficients = plane.minimiser(damping)
     slope = plane.slopes @ coefficients
     along, momentum = divide(coefficients, plane.lengths)
     update = along * direction + momentum * history.update
     history = History(
-        summed, update, history.value, -slope * (1 - trust / 2), jnp.zeros_like(slope), review, trust, unrest
+        summed, trust * update, history.value, -slope / 2, jnp.zeros_like(slope), review, trust, unrest
     )
     return Proposal(
         jax.tree.map(cast_like, jax.tree.unflatten(jax.tree.structure(grads), unravel(update)), grads),
         NaturalGradientState(state.count, damping, -along, momentum, state.rejected, curvature, history),
         slope,
         plane.curvature_along(coefficients),
-        least_damping,
+        easing,
         usable,
     )
 
 
-def _caution(structure: str, problem: Problem, noisy: Array) -> tuple[Array | float, Array, Array | float]:
-    """The preconditioner's share of the damping, the least damping over the curvature, and the decay.
+def _caution(structure: str, problem: Problem, noisy: Array) -> tuple[Array | float, Easing, Array | float]:
+    """The preconditioner's share of the damping, how the damping may fall, and the curvature's decay.
 
     A small batch shows little of the curvature, and without damping its step runs far along what it does
-    not show. With a large one, a fully damped preconditioner would start with plain gradients, which
-    saturate a deep net's units. A dense matrix has more entries to learn than factors, so it forgets later.
+    not show. Nor does a good step on it prove much. With a large one, a fully damped preconditioner would
+    start with plain gradients, which saturate a deep net's units.
     """
     observations = _sharding.psum(jnp.sum(problem.examples.weights != 0), problem.options.axis_name)
     observations = observations.astype(problem.leaves[0].dtype)
     scarcity = _FEW_OBSERVATIONS / jnp.maximum(observations, _FEW_OBSERVATIONS)
+    evidence = jnp.where(noisy, jnp.minimum(observations / _MANY_OBSERVATIONS, 1), 1)
     if structure == "dense":
-        decay = jnp.maximum(_CURVATURE_DECAY, jnp.where(noisy, 1 - observations / _DENSE_MEMORY, 0))
-        return 1.0, jnp.where(noisy, scarcity**2, _NEGLIGIBLE), decay
-    return jnp.maximum(scarcity**2, _NEGLIGIBLE), jnp.where(noisy, scarcity, _NEGLIGIBLE), _CURVATURE_DECAY
+        # It has more entries to learn than factors have, so it forgets later.
+        decay = _CURVATURE_DECAY**evidence
+        return 1.0, Easing(evidence, jnp.where(noisy, scarcity**2, _NEGLIGIBLE)), decay
+    easing = Easing(evidence, jnp.where(noisy, scarcity, _NEGLIGIBLE))
+    return jnp.maximum(scarcity**2, _NEGLIGIBLE), easing, _CURVATURE_DECAY
 
 
-def _judged_late(damping: Array, history: History, plane: Plane, least: Array, noisy: Array) -> Array:
+def _judged_late(damping: Array, history: History, plane: Plane, easing: Easing, noisy: Array) -> Array:
     """Gradients keep the digits that values lose: their mean along the last step gives its real decrease.
 
     Another batch's gradient says nothing of that. There, a step too short to see counts as a good one.
     """
     gain = 1 + jnp.where(noisy, 0, divide(plane.slopes[1] * plane.lengths[1], history.unjudged_slope))
-    judged = _quadratic_model.adapted(damping, gain, divide(plane.fisher[1, 1], plane.gram[1, 1]), least)
+    judged = _quadratic_model.adapted(damping, gain, divide(plane.fisher[1, 1], plane.gram[1, 1]), easing)
     return jnp.where(history.unjudged_slope < 0, judged, damping)
 
 
@@ -165,6 +168,8 @@ def _reviewed(history: History, plane: Plane) -> tuple[Array, Array]:
     review = _REVIEW_DECAY * history.review + jnp.stack(
         [length * plane.slopes[1], length**2 * plane.fisher[1, 1]]
     )
-    hindsight = jnp.clip(1 - divide(review[0], review[1]), -0.5, 2)
+    hindsight = jnp.clip(
+        1 - divide(review[0], review[1]), -0.5, 1.5
+    )  # Even about ½, so that outliers cancel.
     trust = history.trust * jnp.exp(_TRUST_RATE * (hindsight - _TRUST_TARGET))
     return review, jnp.clip(trust, _LEAST_TRUST, 1)

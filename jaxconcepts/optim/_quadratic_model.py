@@ -20,6 +20,15 @@ _FIRST_DAMPING = 3.0
 _EASING = 0.65
 
 
+class Easing(NamedTuple):
+    """How the damping falls after a good step."""
+
+    pace: Array
+    """1 is the full rate."""
+    least: Array
+    """It stops at this share of the curvature along the step."""
+
+
 class Plane(NamedTuple):
     """The model `slopesᵀc + ½ cᵀ(fisher + damping·gram)c` of the change along `Σ cᵢ·directionᵢ / lengthᵢ`."""
 
@@ -78,17 +87,16 @@ def _products(left: list[Array], right: list[Array]) -> Array:
 
 
 def adapted(
-    damping: Array, gain: Array, curvature: Array, least: Array, stiffening: Array | float = 0
+    damping: Array, gain: Array, curvature: Array, easing: Easing, stiffening: Array | float = 0
 ) -> Array:
     """The Levenberg-Marquardt rule, given the ratio of the real decrease to the promised one.
 
     Were the objective quadratic, its curvature along the step would be `2 − gain` times the model's.
-    The damping is not lowered below `least` times the `curvature` along the step. When it is raised,
-    the model gets at least `stiffening` times as stiff.
+    When the damping is raised, the model gets at least `stiffening` times as stiff.
     """
     gain = jnp.nan_to_num(gain, nan=-jnp.inf)
     stiffening = jnp.maximum(stiffening, jnp.clip(2 - gain, jnp.where(gain < LEAST_GAIN, 4, 1), 10))
     raised = jnp.minimum((curvature + damping) * stiffening - curvature, DAMPING_BOUNDS[1])
-    floor = jnp.maximum(least * curvature, DAMPING_BOUNDS[0])
-    lowered = jnp.maximum(_EASING * damping, jnp.minimum(damping, floor))
+    floor = jnp.maximum(easing.least * curvature, DAMPING_BOUNDS[0])
+    lowered = jnp.maximum(_EASING**easing.pace * damping, jnp.minimum(damping, floor))
     return jnp.where(gain < 0.25, raised, jnp.where(gain > 0.75, lowered, damping))

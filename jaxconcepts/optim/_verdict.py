@@ -64,7 +64,7 @@ def _settle(
     # A saturated model promises many times the whole objective, and needs that many times the damping.
     excess = jnp.where(harmful, jnp.nan_to_num(history.promised / (jnp.abs(value) + 1)), 0)
     curvature = jnp.nan_to_num(proposal.curvature)
-    damping = _quadratic_model.adapted(state.damping, gain, curvature, proposal.least_damping, excess)
+    damping = _quadratic_model.adapted(state.damping, gain, curvature, proposal.easing, excess)
     damping = jnp.where(hidden & sound, state.damping, damping)
 
     # After a harmful step the same direction would fail again. After a bad batch nothing need change.
@@ -73,7 +73,7 @@ def _settle(
         value=retry.reached, review=before.history.review, trust=before.history.trust, unrest=history.unrest
     )
     history = optax.tree.where(sound, history, optax.tree.where(harmful, restart, before.history))
-    share = jnp.where(sound, 1, retry.share)
+    share = history.trust * jnp.where(sound, 1, retry.share)
     updates, step_size, momentum = _scaled((proposal.updates, state.step_size, state.momentum), share)
     return updates, NaturalGradientState(
         optax.safe_increment(state.count),

@@ -178,27 +178,27 @@ def test_rare_and_confidently_wrong_example_is_learnt():
     assert params[1] > 0
 
 
-def test_small_batches_of_nearly_separable_data_settle():
+@pytest.mark.parametrize(("structure", "size"), [("dense", 4), ("dense", 32), ("kfac", 4)])
+def test_small_batches_of_nearly_separable_data_settle(structure, size):
     inputs, labels = datasets.load_breast_cancer(return_X_y=True)
-    inputs, bernoulli = (inputs - inputs.mean(0)) / inputs.std(0), jc.likelihoods.bernoulli()
-    batches = [
-        (inputs[rows], labels[rows]) for rows in np.random.default_rng(0).integers(569, size=(300, 32))
-    ]
+    data = (inputs - inputs.mean(0)) / inputs.std(0), labels
+    bernoulli = jc.likelihoods.bernoulli()
     objective = functools.partial(jc.risk.nll, linear, bernoulli)
-    optimizer = jc.optim.natural_gradient(linear, bernoulli, batches[0])
-    points = path(optimizer, objective, jnp.zeros(30), batches)[100:]
-    assert np.median([objective(params, (inputs, labels)) for params, _ in points]) < 0.1
+    optimizer = jc.optim.natural_gradient(linear, bernoulli, data, structure=structure)
+    chosen = np.random.default_rng(0).integers(569, size=(2000, size))
+    points = path(optimizer, objective, jnp.zeros(30), [(data[0][rows], labels[rows]) for rows in chosen])
+    assert np.median([objective(params, data) for params, _ in points[1000::20]]) < 0.12
+    assert max(state.damping for _, state in points) < 1e4
 
 
-def test_one_repeated_batch_does_not_end_the_shortening_of_noisy_steps():
-    inputs, targets = regression()
-    batches = [(inputs[rows], targets[rows]) for rows in np.random.default_rng(0).integers(40, size=(150, 8))]
-    optimizer = jc.optim.natural_gradient(linear, GAUSSIAN, batches[0])
+def test_steps_shorten_in_noise_and_recover_without_it():
+    inputs, targets = batch = regression()
+    noisy = [(inputs[rows], targets[rows]) for rows in np.random.default_rng(0).integers(40, size=(150, 40))]
+    optimizer = jc.optim.natural_gradient(linear, GAUSSIAN, batch)
     objective = functools.partial(jc.risk.nll, linear, GAUSSIAN)
-    points = path(optimizer, objective, jnp.zeros(5), batches + batches[-1:] * 3)
-    once, twice, thrice = (state.history.trust for _, state in points[-3:])
-    assert max(once, twice) < 0.5
-    assert thrice == 1
+    points = path(optimizer, objective, jnp.zeros(5), noisy + [batch] * 150)
+    assert points[150][1].history.trust < 0.5
+    assert_close(points[-1][0], np.linalg.lstsq(*batch)[0], 1e-4)
 
 
 def test_checkpoints_resume_to_the_same_result(tmp_path):
