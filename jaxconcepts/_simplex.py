@@ -75,14 +75,20 @@ def shift(logits: Array, temperature: Any = 1.0) -> Shifted:
     return Shifted(_numerics.times(1 / temperature, shifted), peak, valid & allowed)
 
 
-@jax.custom_jvp
-def softmax(shifted: Array) -> tuple[Array, Array]:
-    """`p` and `log p` from shifted logits. A row of `-inf` gives zeros and `-inf`."""
-    weights = jnp.exp(shifted)
+def normalizers(weights: Array) -> tuple[Array, Array, Array]:
+    """The sum of weights that peak at 1, its logarithm and, if it is below 1.5, the sum without the peak."""
     normalizer = nonzero(total(weights))
     # Beside the peak's weight of 1 the others would round away. Unlike a mask, this fuses into the sum.
     others = total(weights - jnp.round(weights))
     log_normalizer = jnp.where(normalizer < 1.5, jnp.log1p(jnp.maximum(others, -0.5)), jnp.log(normalizer))
+    return normalizer, log_normalizer, others
+
+
+@jax.custom_jvp
+def softmax(shifted: Array) -> tuple[Array, Array]:
+    """`p` and `log p` from shifted logits. A row of `-inf` gives zeros and `-inf`."""
+    weights = jnp.exp(shifted)
+    normalizer, log_normalizer, _ = normalizers(weights)
     return weights / normalizer, shifted - log_normalizer
 
 

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts import _numerics, _simplex
+from jaxconcepts import _numerics
 from jaxconcepts._arguments import (
     as_labels,
     classes_last,
@@ -15,7 +15,7 @@ from jaxconcepts._arguments import (
 from jaxconcepts._checks import as_float
 from jaxconcepts._compile import compiled
 from jaxconcepts._types import Array, ArrayLike
-from jaxconcepts.losses import _labels
+from jaxconcepts.losses import _labels, _soft_targets
 
 
 @compiled()
@@ -86,13 +86,10 @@ def softmax_cross_entropy(
     smooth = not is_number(label_smoothing, 0)
     if targets.shape == shape:
         targets = classes_last("targets", as_float("targets", targets).astype(logits.dtype), axis)
-        valid = (targets >= 0) & (targets < jnp.inf)
-        targets = jnp.where(valid, targets, 0)
+        valid = _soft_targets.in_domain(targets)
         if smooth:
-            targets = (1 - smoothing) * targets + smoothing * _labels.uniform(logits)
-        shifted = _simplex.shift(logits)
-        loss = _simplex.expectation(targets, -_simplex.softmax(shifted.logits)[1])
-        return nan_unless(allowed & jnp.all(valid, axis=-1) & shifted.valid[..., 0], loss)
+            targets = (1 - smoothing) * _numerics.finite_part(targets) + smoothing * _labels.uniform(logits)
+        return nan_unless(allowed & valid, _soft_targets.loss_and_slope(logits, targets)[0])
     if targets.shape != logits.shape[:-1]:
         raise ValueError(
             f"targets must be labels of shape {logits.shape[:-1]} or probabilities of shape {shape}, "
