@@ -26,10 +26,13 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false, returns_multiple_items: false}
             docstring_section_style: list
+            filters: ["!^_"]
             members_order: __all__
             separate_signature: true
             show_if_no_docstring: true
+            show_labels: false
             show_root_toc_entry: false
+            show_signature_annotations: true
             show_source: false
 
 nav:

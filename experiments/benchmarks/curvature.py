@@ -82,7 +82,8 @@ def growth_with_the_depth() -> None:
     for structure in STRUCTURES:
         seconds = []
         for depth in (4, 40):
-            arguments = models.mlp_layers(*range(32, 33 + depth)), (models.random_inputs(64, 32), None)
+            widths = *range(32, 32 + depth), 10  # All different, so that no two layers share a kernel.
+            arguments = models.mlp_layers(*widths), (models.random_inputs(64, 32), None)
             start = time.perf_counter()
             jax.jit(functools.partial(structure, models.mlp, CATEGORICAL)).lower(*arguments).compile()
             seconds.append(time.perf_counter() - start)
