@@ -34,6 +34,8 @@ def natural_gradient(
     `μ` minimise `gᵀδ + ½ δᵀ(F + λI)δ` with the batch's exact Fisher (Martens and Grosse, 2015). The damping
     `λ` follows the Levenberg-Marquardt rule. A step that is not finite, or gains less than a tenth of what
     the model promised, is cut to a quarter until it gains enough. If no length does, it is not taken.
+    When the batches differ, a dense `F` also holds the running estimate, and once their noise dominates,
+    only a share of each step is taken.
 
     Call `update(grads, state, params, batch=batch, value=value, value_fn=objective)`, where `value` and
     `grads` are those of `objective` at `params`. It may hold a penalty. As in optax's line searches, it also

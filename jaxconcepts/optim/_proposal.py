@@ -111,7 +111,7 @@ def _propose(
     trust = jnp.where(noisy, trust, 1)
     if structure == "dense":
         # A confident model's curvature lies in a few examples, which this batch may lack.
-        plane = plane.stiffened(jnp.where(noisy, curvature.matrix.entries, 0), (direction, history.update))
+        plane = plane.stiffened(curvature.matrix.entries, (direction, history.update), where=noisy)
 
     coefficients = plane.minimiser(damping)
     slope = plane.slopes @ coefficients
@@ -168,8 +168,7 @@ def _reviewed(history: History, plane: Plane) -> tuple[Array, Array]:
     review = _REVIEW_DECAY * history.review + jnp.stack(
         [length * plane.slopes[1], length**2 * plane.fisher[1, 1]]
     )
-    hindsight = jnp.clip(
-        1 - divide(review[0], review[1]), -0.5, 1.5
-    )  # Even about ½, so that outliers cancel.
+    # The bounds lie evenly about ½, so that outliers cancel.
+    hindsight = jnp.clip(1 - divide(review[0], review[1]), -0.5, 1.5)
     trust = history.trust * jnp.exp(_TRUST_RATE * (hindsight - _TRUST_TARGET))
     return review, jnp.clip(trust, _LEAST_TRUST, 1)

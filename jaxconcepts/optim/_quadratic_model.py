@@ -40,9 +40,9 @@ class Plane(NamedTuple):
     def first_damping(self) -> Array:
         return jnp.clip(_FIRST_DAMPING * divide(self.fisher[0, 0], self.gram[0, 0]), *DAMPING_BOUNDS)
 
-    def stiffened(self, matrix: Array, directions: tuple[Array, Array]) -> "Plane":
+    def stiffened(self, matrix: Array, directions: tuple[Array, Array], where: Array) -> "Plane":
         units = jnp.stack(list(map(divide, directions, self.lengths)))
-        return self._replace(fisher=self.fisher + units @ matrix @ units.T)
+        return self._replace(fisher=self.fisher + jnp.where(where, units @ matrix @ units.T, 0))
 
     def minimiser(self, damping: Array) -> Array:
         (a, b), (_, d) = self.fisher + damping * self.gram
