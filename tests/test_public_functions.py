@@ -195,7 +195,7 @@ TYPE_KEEPING = {
 }
 TABLE = {function.__name__: case for function, case in (WIDENING | TYPE_KEEPING).items()}
 TAKING_NO_VALUES = {"explain", "batch_norm_init"}
-LOOPS = {"fit", "maximum_likelihood", "eigenpairs", "natural_gradient"}
+LOOPS = {"fit", "maximum_likelihood", "eigenpairs"}
 NEEDING_EXAMPLES = {"batches"}
 WITHOUT_INFORMATION_WHEN_EMPTY = {"covariance", "standard_errors", "maximum_likelihood"}
 
