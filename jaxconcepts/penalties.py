@@ -10,10 +10,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._checks import as_float_tree, check_like
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import cast_like, in_range, where_masked
-from jaxconcepts._types import Array, ArrayLike, PyTree
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    PyTree,
+    as_float_tree,
+    cast_like,
+    check_like,
+    compiled,
+    in_range,
+    where_masked,
+)
 
 __all__ = ["elastic_net", "ewc", "l1", "l2", "lp_norm", "prox_elastic_net", "prox_l1"]
 

@@ -8,8 +8,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxconcepts._types import Array, ArrayLike, PyTree
-from jaxconcepts.fisher._matrix import as_vector, damped, precise
+from jaxconcepts._core import Array, ArrayLike, PyTree, precise
+from jaxconcepts.fisher._matrix import as_vector, damped
 
 
 class Dense(NamedTuple):

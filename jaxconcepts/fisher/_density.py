@@ -8,11 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import _batch, _sharding
-from jaxconcepts._checks import as_float, as_float_tree
-from jaxconcepts._types import Array, ArrayLike, AxisName, PyTree
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    AxisName,
+    PyTree,
+    as_float,
+    as_float_tree,
+    count_examples,
+    divide,
+    expand_weights,
+    harmless,
+    precise,
+    psum,
+    stand_in,
+    sum_over_chunks,
+    varying_like,
+    with_auto_axes,
+)
 from jaxconcepts.fisher._dense import Dense
-from jaxconcepts.fisher._matrix import check_dense_size, divide, precise
+from jaxconcepts.fisher._matrix import check_dense_size
 from jaxconcepts.fisher._sweep import CHUNK_ENTRIES
 
 LogProb: TypeAlias = Callable[[PyTree, PyTree], Array]
@@ -34,8 +49,8 @@ def per_sample_scores(log_prob: LogProb, params: PyTree, samples: PyTree) -> PyT
         >>> print(jc.fisher.per_sample_scores(lambda mean, x: -((x - mean) ** 2) / 2, 1.0, [1.0, 3.0]))
         [0. 2.]
     """
-    _batch.count_examples("samples", samples)
-    params = _sharding.varying_like(as_float_tree("params", params), samples)
+    count_examples("samples", samples)
+    params = varying_like(as_float_tree("params", params), samples)
     return jax.vmap(jax.grad(_checked(log_prob)), (None, 0))(params, samples)
 
 
@@ -47,10 +62,10 @@ def score(log_prob: LogProb, params: PyTree, samples: PyTree, *, axis_name: Axis
         >>> print(jc.fisher.score(lambda mean, x: -((x - mean) ** 2) / 2, 1.0, [1.0, 3.0]))
         2.0
     """
-    _batch.count_examples("samples", samples)
-    params = _sharding.varying_like(as_float_tree("params", params), samples)
+    count_examples("samples", samples)
+    params = varying_like(as_float_tree("params", params), samples)
     total = jax.grad(lambda params: jax.vmap(_checked(log_prob), (None, 0))(params, samples).sum())(params)
-    return _sharding.psum(total, axis_name)
+    return psum(total, axis_name)
 
 
 @precise("log_prob", "axis_name")
@@ -101,7 +116,7 @@ def observed_information(
     def curvature(flat_log_prob: LogProb, flat: Array, samples: PyTree, weights: Array) -> Array:
         gradient = jax.grad(lambda flat: weights @ jax.vmap(flat_log_prob, (None, 0))(flat, samples))
         # One column at a time: `jax.hessian` would hold samples × parameters of every intermediate value.
-        units = _sharding.varying_like(jnp.eye(flat.size, dtype=flat.dtype), flat)
+        units = varying_like(jnp.eye(flat.size, dtype=flat.dtype), flat)
         return -jax.lax.map(jax.linearize(gradient, flat)[1], units)
 
     return _mean_matrix(curvature, log_prob, params, samples, weights, axis_name)
@@ -128,26 +143,26 @@ def _mean_matrix(
 ) -> Dense:
     params = as_float_tree("params", params)
     check_dense_size(params)
-    weights = _batch.expand_weights(weights, (_batch.count_examples("samples", samples),))
+    weights = expand_weights(weights, (count_examples("samples", samples),))
 
     def run(log_prob: LogProb, params: PyTree, samples: PyTree, weights: Array) -> Dense:
         flat, unravel = ravel_pytree(params)
-        flat, weights = _sharding.varying_like((flat, weights.astype(flat.dtype)), samples)
-        substitute = _batch.stand_in(samples, weights != 0)
+        flat, weights = varying_like((flat, weights.astype(flat.dtype)), samples)
+        substitute = stand_in(samples, weights != 0)
 
         def flat_log_prob(flat: Array, sample: PyTree) -> Array:
             return _checked(log_prob)(unravel(flat), sample)
 
         def of_chunk(chunk: tuple[PyTree, Array], fresh: Array) -> Array:
             samples, weights = chunk
-            samples = _batch.harmless(samples, weights != 0, substitute)
+            samples = harmless(samples, weights != 0, substitute)
             return total(flat_log_prob, flat, samples, jnp.where(fresh, weights, 0))
 
         sample_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(samples))
         chunk_size = CHUNK_ENTRIES // (16 * max(flat.size * sample_size, 1))
-        entries = _sharding.sum_over_chunks(of_chunk, (samples, weights), chunk_size)
-        entries, weight = _sharding.psum((entries, jnp.sum(weights)), axis_name)
+        entries = sum_over_chunks(of_chunk, (samples, weights), chunk_size)
+        entries, weight = psum((entries, jnp.sum(weights)), axis_name)
         entries = jnp.where(weight == 0, 0, divide(entries + entries.T, 2 * weight))
         return Dense(entries, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), params), weight)
 
-    return _sharding.with_auto_axes(run, log_prob, params, samples, weights)
+    return with_auto_axes(run, log_prob, params, samples, weights)

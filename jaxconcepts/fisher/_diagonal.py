@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._types import Array, ArrayLike, PyTree
-from jaxconcepts.fisher._matrix import as_vector, check_dense_size, damped, precise
+from jaxconcepts._core import Array, ArrayLike, PyTree, precise
+from jaxconcepts.fisher._matrix import as_vector, check_dense_size, damped
 
 
 class Diagonal(NamedTuple):

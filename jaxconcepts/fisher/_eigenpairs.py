@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from matfree import decomp
 
-from jaxconcepts._checks import as_float_tree, check_count
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, as_float_tree, check_count, nan_where, precise
 from jaxconcepts.fisher._dense import Dense
 from jaxconcepts.fisher._diagonal import Diagonal
 from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import Matrix, nan_where, precise
+from jaxconcepts.fisher._matrix import Matrix
 from jaxconcepts.fisher._operator import Operator
 
 _LANCZOS_STEPS = 24

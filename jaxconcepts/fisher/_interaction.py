@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts import _sharding
-from jaxconcepts._types import Array
-from jaxconcepts.fisher._matrix import nan_where
+from jaxconcepts._core import Array, nan_where, psum
 from jaxconcepts.fisher._problem import Problem
 
 M = TypeVar("M")
@@ -66,4 +64,4 @@ def _examples_interact(problem: Problem, epsilon: float) -> Array:
     noise = tolerance * optax.tree.norm(gradients)
     for gradient, other in zip(gradients, gradients_apart, strict=True):
         differ |= exceeds(other - gradient, noise + kink_tolerance * optax.tree.norm(gradient))
-    return _sharding.psum(differ.astype(int), problem.options.axis_name) > 0
+    return psum(differ.astype(int), problem.options.axis_name) > 0

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._batch import align
-from jaxconcepts._types import Array, ArrayLike, PyTree
+from jaxconcepts._core import Array, ArrayLike, PyTree, align, precise
 from jaxconcepts.fisher._diagonal import Diagonal
 from jaxconcepts.fisher._layout import Layout, StoredLayout
-from jaxconcepts.fisher._matrix import as_vector, damped, dense_of, precise
+from jaxconcepts.fisher._matrix import as_vector, damped, dense_of
 
 
 class Factors(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import TypeAlias
 
-from jaxconcepts._types import Array, Shape
+from jaxconcepts._core import Array, Shape
 
 BLOCK, INPUT, OUTPUT = ROLES = "bio"
 

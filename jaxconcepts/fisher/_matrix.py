@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, runtime_checkable
+from typing import ParamSpec, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._checks import as_float_tree, check_like
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import in_range
-from jaxconcepts._types import Array, ArrayLike, PyTree
+from jaxconcepts._core import Array, ArrayLike, PyTree, as_float_tree, check_like, in_range
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -61,20 +58,6 @@ class StoredMatrix(Matrix, Protocol):
         """A draw from `N(0, (F + damping·I)⁻¹)`, shaped like the parameters."""
 
 
-def precise(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Like `compiled`, with matrix products in full precision: GPUs and TPUs round them by default."""
-
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
-        def unrounded(*args: P.args, **kwargs: P.kwargs) -> R:
-            with jax.default_matmul_precision("highest"):
-                return function(*args, **kwargs)
-
-        return compiled(*static)(unrounded)
-
-    return decorate
-
-
 def damped(method: Callable[P, R]) -> Callable[P, R]:
     """Check `damping` before it is traced, so that a wrong number raises and a new one compiles nothing."""
 
@@ -113,12 +96,3 @@ def dense_of(matvec: Callable[[PyTree], PyTree], params: PyTree, columns_at_once
 
     columns = jax.lax.map(column, jnp.arange(zeros.size), batch_size=columns_at_once)
     return (columns + columns.T) / 2
-
-
-def divide(total: Any, weight: Array) -> Any:
-    """A pytree of sums as means, which are 0 if there is no weight."""
-    return jax.tree.map(lambda leaf: leaf / jnp.where(weight == 0, 1, weight).astype(leaf.dtype), total)
-
-
-def nan_where(spoilt: Array, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.where(spoilt, jnp.nan, leaf), tree)

@@ -7,13 +7,21 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._checks import check_choice, check_like
-from jaxconcepts._compile import compiled, is_concrete
-from jaxconcepts._types import Array, Batch, Model, PyTree
+from jaxconcepts._core import (
+    Array,
+    Batch,
+    Model,
+    PyTree,
+    check_choice,
+    check_like,
+    compiled,
+    divide,
+    is_concrete,
+    nan_where,
+)
 from jaxconcepts.fisher._dense import Dense
 from jaxconcepts.fisher._diagonal import Diagonal
 from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import divide, nan_where
 from jaxconcepts.fisher._models import dense, diagonal, ekfac, kfac, operator
 from jaxconcepts.fisher._operator import Operator
 from jaxconcepts.likelihoods import Likelihood

@@ -6,16 +6,27 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _batch, _sharding
-from jaxconcepts._compile import as_arrays, freeze, is_concrete, thaw
-from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
+from jaxconcepts._core import (
+    Array,
+    AxisName,
+    Batch,
+    Model,
+    PyTree,
+    as_arrays,
+    count_examples,
+    freeze,
+    is_concrete,
+    precise,
+    thaw,
+    with_auto_axes,
+)
 from jaxconcepts.fisher import _statistics
 from jaxconcepts.fisher._dense import Dense
 from jaxconcepts.fisher._diagonal import Diagonal
 from jaxconcepts.fisher._finder import Network
 from jaxconcepts.fisher._interaction import REFUSAL, by_interaction
 from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import check_dense_size, precise
+from jaxconcepts.fisher._matrix import check_dense_size
 from jaxconcepts.fisher._operator import Operator
 from jaxconcepts.fisher._problem import MAX_FACTOR, Options, Problem, pose
 from jaxconcepts.fisher._product import Product
@@ -204,7 +215,7 @@ def explain(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
     def without_shardings(leaf: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf
 
-    _batch.count_examples("inputs", inputs := as_arrays(inputs))
+    count_examples("inputs", inputs := as_arrays(inputs))
     return thaw(jax.eval_shape(kinds, *jax.tree.map(without_shardings, (as_arrays(params), inputs))))
 
 
@@ -224,7 +235,7 @@ def _estimate(
     return matrix
 
 
-@precise("model", "likelihood", "options")
+@precise("structure", "model", "likelihood", "options")
 def _compute(
     structure: Callable[..., Any],
     model: Model,
@@ -238,7 +249,7 @@ def _compute(
     def run(arguments: PyTree, extras: tuple[PyTree, ...]) -> Any:
         return structure(pose(*arguments), *extras)
 
-    return _sharding.with_auto_axes(run, (model, likelihood, params, batch, key, options), extras)
+    return with_auto_axes(run, (model, likelihood, params, batch, key, options), extras)
 
 
 def _weight(problem: Problem) -> tuple[Array, None]:

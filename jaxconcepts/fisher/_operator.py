@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import optax
 
-from jaxconcepts import _sharding
-from jaxconcepts._checks import check_count
-from jaxconcepts._compile import is_concrete
-from jaxconcepts._options import in_range
-from jaxconcepts._types import Array, ArrayLike, PyTree
-from jaxconcepts.fisher._matrix import as_vector, damped, precise
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    PyTree,
+    check_count,
+    in_range,
+    is_concrete,
+    precise,
+    thaw,
+    with_auto_axes,
+)
+from jaxconcepts.fisher._matrix import as_vector, damped
 from jaxconcepts.fisher._problem import pose
 from jaxconcepts.fisher._product import MAX_SOLVE_STEPS, Product
 
@@ -81,6 +87,6 @@ class Operator(NamedTuple):
 
     def _apply(self, function: Callable[..., Any], *args: PyTree) -> Any:
         def run(parts: PyTree, *args: PyTree) -> Any:
-            return function(Product([pose(*part) for part in parts]), *args)
+            return function(Product([pose(*part) for part in thaw(parts)]), *args)
 
-        return _sharding.with_auto_axes(run, self.parts, *args)
+        return with_auto_axes(run, self.parts, *args)

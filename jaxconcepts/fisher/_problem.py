@@ -11,11 +11,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _batch, _sharding
-from jaxconcepts._checks import as_float, as_float_tree, check_choice, check_count
-from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree, Shape
+from jaxconcepts._core import (
+    Array,
+    AxisName,
+    Batch,
+    Model,
+    PyTree,
+    Shape,
+    align,
+    as_float,
+    as_float_tree,
+    check_choice,
+    check_count,
+    count_examples,
+    divide,
+    expand_weights,
+    harmless,
+    live_examples,
+    observation_shape,
+    positions,
+    psum,
+    stand_in,
+    unpack,
+    varying_like,
+)
 from jaxconcepts.fisher._finder import Network, find_layers, proves_independence
-from jaxconcepts.fisher._matrix import divide
 from jaxconcepts.likelihoods import Likelihood
 
 KINDS = ("exact", "sampled", "empirical")
@@ -101,17 +121,15 @@ class Problem:
 
     def on_examples(self, leaves: list[Array], inputs: PyTree) -> Array:
         """The model on a part of the batch. The reshape undoes a `squeeze` of a single example."""
-        return self.model(leaves, inputs).reshape(
-            _batch.count_examples("inputs", inputs), *self.example_outputs
-        )
+        return self.model(leaves, inputs).reshape(count_examples("inputs", inputs), *self.example_outputs)
 
     def usable(self, examples: Examples, fresh: Array | None = None) -> Examples:
         """The examples with harmless inputs where they have no weight, and no weight where not `fresh`."""
         inputs, weights = examples.inputs, examples.weights
         if self.substitute is not None:
-            inputs = _batch.harmless(inputs, _batch.live_examples(weights), self.substitute)
+            inputs = harmless(inputs, live_examples(weights), self.substitute)
         if fresh is not None:
-            weights = jnp.where(_batch.align(fresh, weights.ndim), weights, 0)
+            weights = jnp.where(align(fresh, weights.ndim), weights, 0)
         return examples._replace(inputs=inputs, weights=weights)
 
     def direction(self, examples: Examples, outputs: Array, index: Array) -> Array:
@@ -128,7 +146,7 @@ class Problem:
 
     def mean(self, total: PyTree) -> tuple[PyTree, Array]:
         """Sums over this device's examples as means over all observations, and the weight of those."""
-        total, weight = _sharding.psum((total, jnp.sum(self.examples.weights)), self.options.axis_name)
+        total, weight = psum((total, jnp.sum(self.examples.weights)), self.options.axis_name)
         return divide(total, weight), weight
 
     def check_exact_cost(self) -> None:
@@ -159,47 +177,45 @@ class Problem:
         losses, pullback = jax.vjp(lambda outputs: self.likelihood.nll(outputs, targets), outputs)
         (gradient,) = pullback(jnp.ones_like(losses))
         # A wrong target has a NaN loss but a clean gradient, which must not pass for a result.
-        return jnp.where(_batch.align(jnp.isnan(losses), gradient.ndim), jnp.nan, gradient)
+        return jnp.where(align(jnp.isnan(losses), gradient.ndim), jnp.nan, gradient)
 
 
 def weighted(weights: Array, values: Array) -> Array:
     """Each observation's values times its weight. A zero weight removes even NaN."""
-    weights = _batch.align(weights, values.ndim).astype(values.dtype)
+    weights = align(weights, values.ndim).astype(values.dtype)
     return weights * jnp.where(weights == 0, 0, values)
 
 
 def pose(
     model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, key: Array | None, options: Options
 ) -> Problem:
-    inputs, targets, given_weights = _batch.unpack(batch)
+    inputs, targets, given_weights = unpack(batch)
     if not hasattr(likelihood, "nll"):
         raise ValueError(f"likelihood must be one such as `likelihoods.categorical()`, got {likelihood!r}")
     if options.kind == "empirical" and targets is None:
         raise ValueError("batch must hold targets for kind='empirical', got None")
     on_leaves, leaves, outputs = widened(model, params, inputs)
-    size = _batch.count_examples("inputs", inputs)
+    size = count_examples("inputs", inputs)
     if outputs.shape[:1] != (size,):
         raise ValueError(f"model must return the {size} examples along axis 0, got shape {outputs.shape}")
 
     dtype = jnp.result_type(*leaves)
-    weights = _batch.expand_weights(given_weights, _batch.observation_shape(outputs.shape)).astype(dtype)
+    weights = expand_weights(given_weights, observation_shape(outputs.shape)).astype(dtype)
     examples = Examples(
         inputs,
         targets if options.kind == "empirical" else None,
         weights,
-        _batch.positions(size, options.axis_name),
+        positions(size, options.axis_name),
     )
     substitute = (
-        None
-        if given_weights is None
-        else _batch.stand_in(inputs, _batch.live_examples(weights), options.axis_name)
+        None if given_weights is None else stand_in(inputs, live_examples(weights), options.axis_name)
     )
     return Problem(
         on_leaves,
         likelihood,
-        _sharding.varying_like(leaves, examples),
+        varying_like(leaves, examples),
         jax.tree.structure(params),
-        _sharding.varying_like(examples, examples),
+        varying_like(examples, examples),
         substitute,
         outputs.shape[1:],
         key,

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import _batch, _sharding
-from jaxconcepts._types import Array, PyTree
-from jaxconcepts.fisher._matrix import dense_of, divide, nan_where
+from jaxconcepts._core import (
+    Array,
+    PyTree,
+    align,
+    divide,
+    nan_where,
+    psum,
+    sum_over_chunks,
+    sum_over_steps,
+    varying_like,
+)
+from jaxconcepts.fisher._matrix import dense_of
 from jaxconcepts.fisher._problem import Examples, Problem, weighted
 from jaxconcepts.fisher._sweep import CHUNK_ENTRIES
 
@@ -29,7 +38,7 @@ class Product:
 
     def __call__(self, vector: PyTree) -> PyTree:
         total = functools.reduce(optax.tree.add, [part(vector) for part in self._parts])
-        return divide(*_sharding.psum((total, self._weight), self._axis_name))
+        return divide(*psum((total, self._weight), self._axis_name))
 
     def to_dense(self) -> Array:
         return dense_of(self, self.template, columns_at_once=None)
@@ -99,11 +108,11 @@ def _total_product(problem: Problem) -> Callable[[PyTree], PyTree]:
             def of_chunk(chunk: Examples, fresh: Array) -> list[Array]:
                 return linearised(problem.usable(chunk, fresh))(tangents)
 
-            return _sharding.sum_over_chunks(of_chunk, problem.examples, chunk_size)
+            return sum_over_chunks(of_chunk, problem.examples, chunk_size)
 
     def product(vector: PyTree) -> PyTree:
         given = jax.tree.leaves(vector)
-        tangents = _sharding.varying_like(optax.tree.cast_like(given, problem.leaves), problem.leaves)
+        tangents = varying_like(optax.tree.cast_like(given, problem.leaves), problem.leaves)
         return problem.treedef.unflatten(optax.tree.cast_like(on_leaves(tangents), given))
 
     return product
@@ -126,6 +135,6 @@ def _in_output_space(problem: Problem, examples: Examples, outputs: Array, tange
     def project(index: Array) -> Array:
         direction = problem.direction(examples, outputs, index)
         along = jnp.sum(direction * tangent, axis=tuple(range(1, outputs.ndim)))
-        return direction * _batch.align(along, outputs.ndim)
+        return direction * align(along, outputs.ndim)
 
-    return _sharding.sum_over_steps(project, problem.num_directions)
+    return sum_over_steps(project, problem.num_directions)

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _batch, _sharding
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, align, psum, varying_like
 from jaxconcepts.fisher._finder import Layer, Network
 from jaxconcepts.fisher._kronecker import Basis, EigenKronecker, Factors, Kronecker, add_factors
 from jaxconcepts.fisher._layout import INPUT
@@ -124,8 +123,8 @@ def _by_leaf(
 def _sum_of_squares(problem: Problem, network: Network, gradients: Array) -> Array:
     if network.whole_batch and (axis_name := problem.options.axis_name) is not None:
         # The one example spans all devices, and each will add its share of the square.
-        whole = _sharding.psum(gradients, axis_name) / jax.lax.axis_size(axis_name) ** 0.5
-        gradients = _sharding.varying_like(whole, gradients)
+        whole = psum(gradients, axis_name) / jax.lax.axis_size(axis_name) ** 0.5
+        gradients = varying_like(whole, gradients)
     return jnp.sum(gradients**2, axis=(0, 1))
 
 
@@ -157,7 +156,7 @@ def _lookup_squares(layer: Layer, uses: list[_Rows]) -> Array:
 
 
 def _input_moments(layer: Layer, inputs: Array, weights: Array, max_factor: int) -> Array:
-    weights = _batch.align(weights, inputs.ndim)
+    weights = align(weights, inputs.ndim)
     if not _is_index(inputs):
         return _moments(weights * inputs, inputs, max_factor)
     # One-hot rows have a diagonal second moment: each token's frequency.

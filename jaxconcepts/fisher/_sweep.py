@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _sharding
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, sum_over_chunks, sum_over_steps
 from jaxconcepts.fisher._finder import Network
 from jaxconcepts.fisher._problem import Examples, Problem
 
@@ -58,7 +57,7 @@ def sweep(
 
             return statistic(jax.vmap(signals)(chunk))
 
-        return _sharding.sum_over_steps(of_directions, num_groups)
+        return sum_over_steps(of_directions, num_groups)
 
     def one_by_one(chunk: Examples, fresh: Array) -> PyTree:
         return of_chunk(jax.tree.map(lambda leaf: leaf[:, None], problem.usable(chunk, fresh)))
@@ -69,4 +68,4 @@ def sweep(
     chunk_size = CHUNK_ENTRIES // (cost * width)
     if problem.options.kind != "probed":  # An optimizer's batch has just been through a gradient whole.
         chunk_size = problem.options.chunk_size or min(chunk_size, most)
-    return _sharding.sum_over_chunks(one_by_one, problem.examples, chunk_size)
+    return sum_over_chunks(one_by_one, problem.examples, chunk_size)

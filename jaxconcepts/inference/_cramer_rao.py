@@ -5,9 +5,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxconcepts import fisher
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import in_range
-from jaxconcepts._types import Array, ArrayLike, PyTree
+from jaxconcepts._core import Array, ArrayLike, PyTree, compiled, in_range
 from jaxconcepts.inference._linear_algebra import ROUNDINGS, mark_unidentified, unidentified
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtr, ndtri
 
-from jaxconcepts._options import in_range
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, in_range
 
 
 class Estimate(NamedTuple):

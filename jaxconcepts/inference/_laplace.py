@@ -8,13 +8,21 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts import fisher, penalties
-from jaxconcepts._arguments import nan_unless, positive
-from jaxconcepts._batch import count_examples
-from jaxconcepts._checks import as_float, as_float_tree, check_like
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import cast_like
-from jaxconcepts._sharding import with_auto_axes
-from jaxconcepts._types import Array, ArrayLike, Model, PyTree
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    Model,
+    PyTree,
+    as_float,
+    as_float_tree,
+    cast_like,
+    check_like,
+    compiled,
+    count_examples,
+    nan_unless,
+    positive,
+    with_auto_axes,
+)
 
 _GRADIENT_ENTRIES_AT_ONCE = 2**22
 _MOST_GRADIENTS_AT_ONCE = 256

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array
 
 ROUNDINGS = 8
 """How many units in the last place a computed quantity is taken to be off by."""

@@ -5,12 +5,20 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _batch, risk
-from jaxconcepts._checks import as_float_tree, check_count
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import check_flag, in_range
-from jaxconcepts._sharding import with_auto_axes
-from jaxconcepts._types import Array, Batch, Model, PyTree
+from jaxconcepts import risk
+from jaxconcepts._core import (
+    Array,
+    Batch,
+    Model,
+    PyTree,
+    as_float_tree,
+    check_count,
+    check_flag,
+    compiled,
+    in_range,
+    unpack,
+    with_auto_axes,
+)
 from jaxconcepts.inference._estimate import Estimate
 from jaxconcepts.inference._linear_algebra import mark_unidentified, norm, triangular_factor, unidentified
 from jaxconcepts.inference._problem import Problem
@@ -71,7 +79,7 @@ def maximum_likelihood(
         problem = Problem(model, likelihood, jax.tree.map(lambda leaf: leaf.astype(dtype), params), batch)
         return _estimate(problem, likelihood, robust, max_steps, threshold)
 
-    parts = _batch.unpack(batch)
+    parts = unpack(batch)
     with jax.default_matmul_precision("highest"):
         return with_auto_axes(fit, as_float_tree("params", params), parts)
 

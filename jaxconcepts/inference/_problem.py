@@ -7,10 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import _batch
-from jaxconcepts._checks import as_float
-from jaxconcepts._numerics import finite_part
-from jaxconcepts._types import Array, Batch, Model, PyTree
+from jaxconcepts._core import (
+    Array,
+    Batch,
+    Model,
+    PyTree,
+    align,
+    as_float,
+    expand_weights,
+    harmless,
+    live_examples,
+    observation_shape,
+    unpack,
+)
+from jaxconcepts._core.numerics import finite_part
 from jaxconcepts.inference._linear_algebra import ROUNDINGS, norm, triangular_factor
 from jaxconcepts.likelihoods import Gaussian, Likelihood
 
@@ -56,20 +66,18 @@ class Problem:
     """
 
     def __init__(self, model: Model, likelihood: Likelihood, params: PyTree, batch: Batch) -> None:
-        inputs, self.targets, weights = _batch.unpack(batch)
+        inputs, self.targets, weights = unpack(batch)
         self.start, self.unravel = ravel_pytree(params)
         outputs = jax.eval_shape(model, params, inputs)
         _check_size(len(self.start), outputs)
         self.eps = float(max(jnp.finfo(self.start.dtype).eps, jnp.finfo(outputs.dtype).eps))
 
-        weights = _batch.expand_weights(weights, _batch.observation_shape(outputs.shape)).astype(
-            outputs.dtype
-        )
-        self.live = _batch.align(weights != 0, outputs.ndim)
+        weights = expand_weights(weights, observation_shape(outputs.shape)).astype(outputs.dtype)
+        self.live = align(weights != 0, outputs.ndim)
         self.mean_weight = jnp.where(jnp.any(self.live), weights.sum() / jnp.sum(self.live), 1)
         self.weights = weights / self.mean_weight
         self.count = self.weights.sum() * math.prod(outputs.shape[weights.ndim :])
-        self.model, self.inputs = model, _batch.harmless(inputs, _batch.live_examples(weights))
+        self.model, self.inputs = model, harmless(inputs, live_examples(weights))
 
         self.least_squares = type(likelihood) is Gaussian
         self.likelihood, self.target_scale = likelihood, jnp.ones((), outputs.dtype)
@@ -103,9 +111,7 @@ class Problem:
 
         def whiten(change: Array) -> Array:
             (whitened,) = half_fisher[1](change.astype(half_fisher[0].dtype))
-            return jnp.where(
-                self.live, _batch.align(jnp.sqrt(self.weights), outputs.ndim) * whitened, 0
-            ).ravel()
+            return jnp.where(self.live, align(jnp.sqrt(self.weights), outputs.ndim) * whitened, 0).ravel()
 
         # Not `vmap`, under which jaxlib 0.10.2 on CPU miscompiles the categorical's `x − Σp·x` in float32.
         columns = jax.lax.map(whiten, jacobian)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array
 from jaxconcepts.inference._linear_algebra import norm
 from jaxconcepts.inference._problem import Point, Problem
 

@@ -4,11 +4,7 @@ import functools
 
 import jax.numpy as jnp
 
-from jaxconcepts import _numerics
-from jaxconcepts._arguments import float_type, spread
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, as_float, compiled, float_type, numerics, spread
 from jaxconcepts.information import _measures
 
 
@@ -38,6 +34,6 @@ def gaussian_kl(
     parts = [spread(name, array, shape).astype(float_type(*named.values())) for name, array in arrays.items()]
     valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, parts))
     mean_p, log_std_p, mean_q, log_std_q = (jnp.where(valid, part, 0) for part in parts)
-    distance = _numerics.standardize(mean_p - mean_q, log_std_q)
-    nats = (_numerics.phi(2 * (log_std_p - log_std_q)) + distance**2) / 2
+    distance = numerics.standardize(mean_p - mean_q, log_std_q)
+    nats = (numerics.phi(2 * (log_std_p - log_std_q)) + distance**2) / 2
     return _measures.in_base(nats, base, valid[..., None])

@@ -2,10 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts import _simplex
-from jaxconcepts._arguments import masked_logits, nan_unless, same_shape
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, compiled, masked_logits, nan_unless, same_shape, simplex
 from jaxconcepts.information import _measures, _pairs
 
 
@@ -28,8 +25,8 @@ def softmax(
         >>> print(jc.information.softmax([1.0, 1.0, 9.0], where=[True, True, False]))
         [0.5 0.5 0. ]
     """
-    shifted = _simplex.shift(masked_logits("logits", logits, axis, where), temperature)
-    p, _ = _simplex.softmax(shifted.logits)
+    shifted = simplex.shift(masked_logits("logits", logits, axis, where), temperature)
+    p, _ = simplex.softmax(shifted.logits)
     return jnp.moveaxis(nan_unless(shifted.valid, p), -1, axis)
 
 
@@ -46,8 +43,8 @@ def log_softmax(
         >>> print(f"{jc.information.log_softmax([30.0, 0.0])[0]:.4e}")
         -9.3576e-14
     """
-    shifted = _simplex.shift(masked_logits("logits", logits, axis, where), temperature)
-    _, log_p = _simplex.softmax(shifted.logits)
+    shifted = simplex.shift(masked_logits("logits", logits, axis, where), temperature)
+    _, log_p = simplex.softmax(shifted.logits)
     log_p = jnp.where(shifted.logits == -jnp.inf, -jnp.inf, log_p)
     return jnp.moveaxis(nan_unless(shifted.valid, log_p), -1, axis)
 
@@ -70,8 +67,8 @@ def entropy_from_logits(
         >>> print(jc.information.entropy_from_logits([3.0, 3.0, -np.inf], base=2))
         1.0
     """
-    shifted = _simplex.shift(masked_logits("logits", logits, axis, where), temperature)
-    nats = _measures.entropy(*_simplex.softmax(shifted.logits), shifted.logits)
+    shifted = simplex.shift(masked_logits("logits", logits, axis, where), temperature)
+    nats = _measures.entropy(*simplex.softmax(shifted.logits), shifted.logits)
     return _measures.in_base(nats, base, shifted.valid)
 
 

@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._arguments import nan_unless, option
-from jaxconcepts._numerics import expm1, finite_part, kl_terms, refined, softplus
-from jaxconcepts._simplex import expectation, zero_sum
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array, nan_unless, option
+from jaxconcepts._core.numerics import expm1, finite_part, kl_terms, refined, softplus
+from jaxconcepts._core.simplex import expectation, zero_sum
 from jaxconcepts.information._pairs import Pair
 
 

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxconcepts import _numerics, _simplex
-from jaxconcepts._arguments import is_number, positive
-from jaxconcepts._numerics import SERIES_RADIUS, finite_part, nonzero, phi_series, refined
-from jaxconcepts._simplex import total
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array, is_number, numerics, positive, simplex
+from jaxconcepts._core.numerics import SERIES_RADIUS, finite_part, nonzero, phi_series, refined
+from jaxconcepts._core.simplex import total
 
 
 class Pair(NamedTuple):
@@ -24,10 +22,10 @@ class Pair(NamedTuple):
 
 def from_logits(p_logits: Array, q_logits: Array, temperature: Any) -> tuple[Pair, Array, Array, Array]:
     """The pair, both sets of shifted logits, and which rows are valid."""
-    a, b = _simplex.shift(p_logits, temperature), _simplex.shift(q_logits, temperature)
+    a, b = simplex.shift(p_logits, temperature), simplex.shift(q_logits, temperature)
     # Shifting rounds each logit, by more than close logits differ. So subtract them first.
-    gap, gap_error = _numerics.two_difference(*stop_gradient((q_logits, p_logits)))
-    offset, offset_error = _numerics.two_difference(b.peak, a.peak)
+    gap, gap_error = numerics.two_difference(*stop_gradient((q_logits, p_logits)))
+    offset, offset_error = numerics.two_difference(b.peak, a.peak)
     v = (gap - offset) + (gap_error - offset_error)
     v = v if is_number(temperature, 1) else v / positive("temperature", temperature)[0]
     plain = _log_ratio(a.logits, b.logits)
@@ -50,17 +48,17 @@ def _from_shifted(a: Array, b: Array, v: Array) -> Pair:
 @_from_shifted.defjvp
 def _from_shifted_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Pair, Pair]:
     pair = _from_shifted(*primals)
-    log_p_dot, log_q_dot = _simplex.centered(pair.p, tangents[0]), _simplex.centered(pair.q, tangents[1])
+    log_p_dot, log_q_dot = simplex.centered(pair.p, tangents[0]), simplex.centered(pair.q, tangents[1])
     p_dot, q_dot = pair.p * log_p_dot, pair.q * log_q_dot
     return pair, Pair(p_dot, q_dot, q_dot - p_dot, log_q_dot - log_p_dot)
 
 
 def from_counts(p_counts: Array, q_counts: Array) -> Pair:
-    (p, log_p), (q, log_q) = _simplex.normalize(p_counts), _simplex.normalize(q_counts)
+    (p, log_p), (q, log_q) = simplex.normalize(p_counts), simplex.normalize(q_counts)
     # Normalizing rounds each count, by more than close distributions differ. So subtract them first.
     p_counts, q_counts = stop_gradient((p_counts, q_counts))
-    excess = _numerics.minus_product(q_counts, total(q_counts) / total(p_counts), p_counts)
-    return _from_difference(p, q, _log_ratio(log_p, log_q), _simplex.balanced(p, excess) / total(q_counts))
+    excess = numerics.minus_product(q_counts, total(q_counts) / total(p_counts), p_counts)
+    return _from_difference(p, q, _log_ratio(log_p, log_q), simplex.balanced(p, excess) / total(q_counts))
 
 
 def from_table(counts: Array) -> Pair:
@@ -70,18 +68,16 @@ def from_table(counts: Array) -> Pair:
         return table.reshape(*table.shape[:-2], table.shape[-2] * table.shape[-1])
 
     row_counts = counts.sum(-1)
-    p, log_p = _simplex.normalize(flat(counts))
-    (rows, log_rows), (columns, log_columns) = map(_simplex.normalize, (row_counts, counts.sum(-2)))
+    p, log_p = simplex.normalize(flat(counts))
+    (rows, log_rows), (columns, log_columns) = map(simplex.normalize, (row_counts, counts.sum(-2)))
     q = flat(rows[..., :, None] * columns[..., None, :])
     log_q = flat(log_rows[..., :, None] + log_columns[..., None, :])
 
     # The excess over independence sums to 0 along rows and columns; imposing that undoes the rounding of
     # the marginals.
-    excess = _numerics.minus_product(
-        *stop_gradient((counts, row_counts[..., :, None], columns[..., None, :]))
-    )
-    excess = _simplex.balanced(columns[..., None, :], excess)
-    excess = _simplex.balanced(rows[..., None, :], excess.mT).mT
+    excess = numerics.minus_product(*stop_gradient((counts, row_counts[..., :, None], columns[..., None, :])))
+    excess = simplex.balanced(columns[..., None, :], excess)
+    excess = simplex.balanced(rows[..., None, :], excess.mT).mT
     return _from_difference(p, q, _log_ratio(log_p, log_q), -flat(excess) / total(row_counts))
 
 

@@ -3,11 +3,16 @@
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxconcepts import _numerics, _simplex
-from jaxconcepts._arguments import classes_last, same_shape
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    as_float,
+    classes_last,
+    compiled,
+    numerics,
+    same_shape,
+    simplex,
+)
 from jaxconcepts.information import _measures, _pairs
 
 
@@ -28,10 +33,10 @@ def entropy(p: ArrayLike, *, axis: int = -1, base: float | None = None) -> Array
         1.5
     """
     counts, valid = _counts(classes_last("p", as_float("p", p), axis))
-    p, log_p = _simplex.normalize(counts)
+    p, log_p = simplex.normalize(counts)
     peak = jnp.max(counts, axis=-1, keepdims=True)
-    shifted = jnp.where(counts > peak / 2, jnp.log1p((counts - peak) / peak), _numerics.log(counts / peak))
-    nats = _measures.entropy(p, log_p, _numerics.refined(log_p, shifted))
+    shifted = jnp.where(counts > peak / 2, jnp.log1p((counts - peak) / peak), numerics.log(counts / peak))
+    nats = _measures.entropy(p, log_p, numerics.refined(log_p, shifted))
     return _measures.in_base(nats, base, valid)
 
 
@@ -47,8 +52,8 @@ def cross_entropy(p: ArrayLike, q: ArrayLike, *, axis: int = -1, base: float | N
         2.0
     """
     p, q, valid = _both(p, q, axis)
-    (p, _), (_, log_q) = _simplex.normalize(p), _simplex.normalize(q)
-    return _measures.in_base(_simplex.expectation(p, -log_q), base, valid)
+    (p, _), (_, log_q) = simplex.normalize(p), simplex.normalize(q)
+    return _measures.in_base(simplex.expectation(p, -log_q), base, valid)
 
 
 @compiled("axis", "base")

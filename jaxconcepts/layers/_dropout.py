@@ -4,11 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconcepts._batch import align
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import cast_like, check_flag, in_range
-from jaxconcepts._types import Array, ArrayLike, AxisName
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    AxisName,
+    align,
+    as_float,
+    cast_like,
+    check_flag,
+    compiled,
+    in_range,
+)
 
 
 @compiled("rate", "training", "axis_name")

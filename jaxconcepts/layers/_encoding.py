@@ -3,10 +3,7 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxconcepts._arguments import as_labels, nan_unless
-from jaxconcepts._checks import check_count
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, as_labels, check_count, compiled, nan_unless
 
 
 @compiled("num_classes", "dtype")

@@ -6,12 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._batch import align
-from jaxconcepts._checks import as_float, check_count
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import cast_like, check_flag, in_range
-from jaxconcepts._sharding import psum
-from jaxconcepts._types import Array, ArrayLike, AxisName, Shape
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    AxisName,
+    Shape,
+    align,
+    as_float,
+    cast_like,
+    check_count,
+    check_flag,
+    compiled,
+    in_range,
+    psum,
+)
 
 
 class BatchNormParams(NamedTuple):

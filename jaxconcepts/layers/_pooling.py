@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._checks import check_count
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, check_count, compiled
 
 
 @compiled("output_shape", "window")

@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts import information, losses
-from jaxconcepts._arguments import nan_unless, same_shape
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._numerics import sigmoid, softplus
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, as_float, compiled, nan_unless, same_shape
+from jaxconcepts._core.numerics import sigmoid, softplus
 from jaxconcepts.likelihoods._protocol import per_observation
 
 

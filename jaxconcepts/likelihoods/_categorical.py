@@ -5,11 +5,17 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _simplex, information, losses
-from jaxconcepts._arguments import classes_last, nan_unless, same_shape
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts import information, losses
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    as_float,
+    classes_last,
+    compiled,
+    nan_unless,
+    same_shape,
+    simplex,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -35,12 +41,12 @@ class Categorical:
     @compiled()
     def fisher_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
         p, _, vector = _operands(outputs, vector)
-        return p * _simplex.centered(p, vector)
+        return p * simplex.centered(p, vector)
 
     @compiled()
     def fisher_sqrt_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
         p, log_p, vector = _operands(outputs, vector)
-        return _simplex.balanced(p, jnp.exp(log_p / 2) * vector)  # S = diag(√p) − p √pᵀ
+        return simplex.balanced(p, jnp.exp(log_p / 2) * vector)  # S = diag(√p) − p √pᵀ
 
 
 def categorical() -> Categorical:
@@ -56,8 +62,8 @@ def categorical() -> Categorical:
     return Categorical()
 
 
-def _shift(outputs: Array) -> _simplex.Shifted:
-    return _simplex.shift(classes_last("outputs", outputs, -1))
+def _shift(outputs: Array) -> simplex.Shifted:
+    return simplex.shift(classes_last("outputs", outputs, -1))
 
 
 def _operands(outputs: ArrayLike, vector: ArrayLike) -> tuple[Array, Array, Array]:
@@ -65,4 +71,4 @@ def _operands(outputs: ArrayLike, vector: ArrayLike) -> tuple[Array, Array, Arra
     outputs, vector = same_shape(outputs=outputs, vector=vector)
     shifted = _shift(outputs)
     vector = nan_unless(shifted.valid, jnp.where(outputs == -jnp.inf, 0, vector))
-    return *_simplex.softmax(shifted.logits), vector
+    return *simplex.softmax(shifted.logits), vector

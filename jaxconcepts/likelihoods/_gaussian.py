@@ -7,11 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts import information, losses
-from jaxconcepts._arguments import nan_unless, only_valid, positive, same_shape
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import as_arrays, compiled
-from jaxconcepts._numerics import standardize
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    as_arrays,
+    as_float,
+    compiled,
+    nan_unless,
+    only_valid,
+    positive,
+    same_shape,
+)
+from jaxconcepts._core.numerics import standardize
 from jaxconcepts.likelihoods._protocol import per_observation
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from jaxconcepts._arguments import only_valid, same_shape
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._numerics import kl_terms, phi, polynomial, refined, times
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
+from jaxconcepts._core.numerics import kl_terms, phi, polynomial, refined, times
 from jaxconcepts.likelihoods._protocol import per_observation
 
 

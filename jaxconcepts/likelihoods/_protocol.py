@@ -2,8 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from jaxconcepts._batch import observation_shape
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, observation_shape
 
 
 @runtime_checkable

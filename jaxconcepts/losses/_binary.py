@@ -2,10 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts._arguments import nan_unless, only_valid, option, same_shape
-from jaxconcepts._compile import compiled
-from jaxconcepts._numerics import log, softplus, times
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, only_valid, option, same_shape
+from jaxconcepts._core.numerics import log, softplus, times
 
 
 @compiled()

@@ -6,18 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _simplex
-from jaxconcepts._numerics import finite_part
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array, simplex
+from jaxconcepts._core.numerics import finite_part
 
 
 @jax.custom_jvp
 def loss_and_slope(logits: Array, labels: Array) -> tuple[Array, Array]:
     """`−log p[y]` and its gradient `p − one_hot(y)`, both with `1 − p[y]` summed from the other classes."""
-    peak = _simplex.largest(logits)
-    own = _simplex.below(pick(logits, labels), peak)
-    weights = _put(jnp.exp(_simplex.below(logits, peak)), labels, jnp.zeros_like(own))
-    others = _simplex.total(weights)
+    peak = simplex.largest(logits)
+    own = simplex.below(pick(logits, labels), peak)
+    weights = _put(jnp.exp(simplex.below(logits, peak)), labels, jnp.zeros_like(own))
+    others = simplex.total(weights)
     normalizer = others + jnp.exp(own)
     ahead = own > -1
     loss = jnp.where(ahead, jnp.log1p(others * jnp.exp(-jnp.where(ahead, own, 0))), jnp.log(normalizer) - own)
@@ -28,16 +27,16 @@ def loss_and_slope(logits: Array, labels: Array) -> tuple[Array, Array]:
 @loss_and_slope.defjvp
 def _loss_and_slope_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Any, Any]:
     loss, slope = loss_and_slope(*primals)
-    p, _ = _simplex.softmax(_simplex.shift(primals[0]).logits)
-    return (loss, slope), (jnp.sum(slope * tangents[0], axis=-1), p * _simplex.centered(p, tangents[0]))
+    p, _ = simplex.softmax(simplex.shift(primals[0]).logits)
+    return (loss, slope), (jnp.sum(slope * tangents[0], axis=-1), p * simplex.centered(p, tangents[0]))
 
 
 @jax.custom_jvp
 def smoothing_cost(logits: Array, labels: Array) -> Array:
     """What moving the target from the label to uniform adds to the loss: `z[y] − mean(z)`."""
-    kept, peak = logits != -jnp.inf, _simplex.largest(logits)
-    mean = _simplex.total(jnp.where(kept, _simplex.below(logits, peak), 0)) / _count(kept, logits.dtype)
-    cost = (finite_part(_simplex.below(pick(logits, labels), peak)) - mean)[..., 0]
+    kept, peak = logits != -jnp.inf, simplex.largest(logits)
+    mean = simplex.total(jnp.where(kept, simplex.below(logits, peak), 0)) / _count(kept, logits.dtype)
+    cost = (finite_part(simplex.below(pick(logits, labels), peak)) - mean)[..., 0]
     return jnp.where(jnp.isnan(cost), 0, cost)  # The loss itself reports a NaN.
 
 
@@ -61,7 +60,7 @@ def _count(kept: Array, dtype: Any) -> Array:
 def pick(x: Array, labels: Array) -> Array:
     """Each row's entry at its label, with a last axis of length 1."""
     if _has_explicit_sharding(x, labels):
-        return _simplex.total(jnp.where(_is_label(x, labels), x, 0))
+        return simplex.total(jnp.where(_is_label(x, labels), x, 0))
     return _by_row(lambda row, label: row[label], x, labels)[..., None]
 
 

@@ -2,23 +2,24 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts import _numerics
-from jaxconcepts._arguments import (
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    as_data,
+    as_float,
     as_labels,
     classes_last,
+    compiled,
     fraction,
     is_number,
     masked_logits,
     nan_unless,
+    numerics,
     same_shape,
 )
-from jaxconcepts._checks import as_float
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike
 from jaxconcepts.losses import _labels, _soft_targets
 
 
-@compiled()
 def zero_one(predictions: ArrayLike, targets: ArrayLike) -> Array:
     """1 where `f ≠ y` and 0 elsewhere, on arrays of one shape. Predictions are labels, not scores.
 
@@ -26,6 +27,12 @@ def zero_one(predictions: ArrayLike, targets: ArrayLike) -> Array:
         >>> print(jc.losses.zero_one([2, 0, 1], [2, 1, 1]))
         [0. 1. 0.]
     """
+    labels = as_data("predictions and targets", (predictions, targets))
+    return _zero_one(*labels)
+
+
+@compiled()
+def _zero_one(predictions: ArrayLike, targets: ArrayLike) -> Array:
     f, y = same_shape(predictions=predictions, targets=targets, scalars=True)
     # Float32 cannot tell large integers apart, so the originals are compared as well.
     differ = (f != y) | (jnp.asarray(predictions) != jnp.asarray(targets))
@@ -48,7 +55,7 @@ def log_loss(probabilities: ArrayLike, labels: ArrayLike, *, axis: int = -1) -> 
     p = classes_last("probabilities", as_float("probabilities", probabilities), axis)
     labels, valid = as_labels("labels", labels, p.shape[:-1], p.shape[-1])
     valid &= jnp.all((p >= 0) & (p <= 1), axis=-1)
-    return nan_unless(valid, 0 - _numerics.log(jnp.where(valid, _labels.pick(p, labels)[..., 0], 1)))
+    return nan_unless(valid, 0 - numerics.log(jnp.where(valid, _labels.pick(p, labels)[..., 0], 1)))
 
 
 @compiled("label_smoothing", "axis")
@@ -88,7 +95,7 @@ def softmax_cross_entropy(
         targets = classes_last("targets", as_float("targets", targets).astype(logits.dtype), axis)
         valid = _soft_targets.in_domain(targets)
         if smooth:
-            targets = (1 - smoothing) * _numerics.finite_part(targets) + smoothing * _labels.uniform(logits)
+            targets = (1 - smoothing) * numerics.finite_part(targets) + smoothing * _labels.uniform(logits)
         return nan_unless(allowed & valid, _soft_targets.loss_and_slope(logits, targets)[0])
     if targets.shape != logits.shape[:-1]:
         raise ValueError(
@@ -99,5 +106,5 @@ def softmax_cross_entropy(
     logits += jnp.zeros_like(labels, logits.dtype)[..., None]  # Takes on the sharding of the labels.
     loss, _ = _labels.loss_and_slope(logits, labels)
     if smooth:
-        loss += _numerics.times(smoothing, _labels.smoothing_cost(logits, labels))
+        loss += numerics.times(smoothing, _labels.smoothing_cost(logits, labels))
     return nan_unless(allowed & valid, loss)

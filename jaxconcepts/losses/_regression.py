@@ -5,10 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxconcepts._arguments import nan_unless, option, same_shape
-from jaxconcepts._compile import compiled
-from jaxconcepts._numerics import finite_part
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, option, same_shape
+from jaxconcepts._core.numerics import finite_part
 
 
 @compiled()

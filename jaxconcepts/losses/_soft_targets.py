@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _simplex
-from jaxconcepts._numerics import finite_part, times
-from jaxconcepts._simplex import total
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array, simplex
+from jaxconcepts._core.numerics import finite_part, times
+from jaxconcepts._core.simplex import total
 
 
 def in_domain(targets: Array) -> Array:
@@ -18,9 +17,9 @@ def in_domain(targets: Array) -> Array:
 @jax.custom_jvp
 def loss_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
     """`−Σ t log p` and its gradient `p·Σt − t`, whose entry at a peak is summed from the other classes."""
-    shifted = _simplex.below(logits, _simplex.largest(logits))
+    shifted = simplex.below(logits, simplex.largest(logits))
     weights, mass = jnp.exp(shifted), total(targets)
-    normalizer, log_normalizer, others = _simplex.normalizers(weights)
+    normalizer, log_normalizer, others = simplex.normalizers(weights)
     loss = mass * log_normalizer - total(times(targets, shifted))
 
     # At the peak, the two products that would cancel are left out of `weights·mass − targets·normalizer`.
@@ -37,10 +36,10 @@ def loss_and_slope(logits: Array, targets: Array) -> tuple[Array, Array]:
 def _loss_and_slope_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
     (logits, targets), (logits_dot, targets_dot) = primals, tangents
     loss, slope = loss_and_slope(logits, targets)
-    p, log_p = _simplex.softmax(_simplex.shift(logits).logits)
+    p, log_p = simplex.softmax(simplex.shift(logits).logits)
     loss_dot = jnp.sum(slope * logits_dot, axis=-1) - jnp.sum(finite_part(log_p) * targets_dot, axis=-1)
-    slope_dot = finite_part(total(targets)) * p * _simplex.centered(p, logits_dot)
+    slope_dot = finite_part(total(targets)) * p * simplex.centered(p, logits_dot)
     return (loss, slope), (
         loss_dot,
-        slope_dot - _simplex.balanced(p, jnp.where(log_p > -jnp.inf, targets_dot, 0)),
+        slope_dot - simplex.balanced(p, jnp.where(log_p > -jnp.inf, targets_dot, 0)),
     )

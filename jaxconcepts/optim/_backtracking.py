@@ -10,8 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._compile import is_concrete
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array, is_concrete
 
 _SHORTENING = 0.25
 _LEAST_SHARE = 1e-7

@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._checks import check_choice, check_count
-from jaxconcepts._compile import as_arrays
-from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
+from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree, as_arrays, check_choice, check_count
 from jaxconcepts.fisher import _models, _statistics
 from jaxconcepts.fisher._finder import Network
 from jaxconcepts.fisher._kronecker import EigenKronecker

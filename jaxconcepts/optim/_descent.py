@@ -6,11 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._arguments import is_number
-from jaxconcepts._checks import as_float_tree, check_like
-from jaxconcepts._compile import as_arrays, compiled
-from jaxconcepts._options import cast_like, check_flag, in_range, where_masked
-from jaxconcepts._types import Array, ArrayLike, PyTree
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    PyTree,
+    as_arrays,
+    as_float_tree,
+    cast_like,
+    check_flag,
+    check_like,
+    compiled,
+    in_range,
+    is_number,
+    where_masked,
+)
 from jaxconcepts.optim._schedules import as_schedule
 
 

@@ -6,7 +6,7 @@ LAPACK would do, but on a CPU its threads spin after each call, which slows the 
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array
 
 _SIZE_STEP = 96
 _MAX_UNBLOCKED = 32

@@ -6,9 +6,7 @@ from typing import Any
 
 import optax
 
-from jaxconcepts._compile import as_arrays
-from jaxconcepts._options import in_range
-from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
+from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree, as_arrays, in_range
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Setup

@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import _sharding
-from jaxconcepts._checks import as_float_tree
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, Batch, PyTree
+from jaxconcepts._core import Array, Batch, PyTree, as_float_tree, compiled, with_auto_axes
 from jaxconcepts.fisher._problem import Problem
 from jaxconcepts.optim import _curvature, _preconditioners
 from jaxconcepts.optim._curvature import Curvature, Setup
@@ -68,7 +65,7 @@ def initial_state(
         damping = zero if damping is None else jnp.astype(damping, zero.dtype)
         return NaturalGradientState(count, damping, zero, zero, count, curvature, history)
 
-    return _sharding.with_auto_axes(zeros, params, key, damping)
+    return with_auto_axes(zeros, params, key, damping)
 
 
 def rounding_of(value: Array, like_params: PyTree) -> Array:

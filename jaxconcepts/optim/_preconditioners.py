@@ -11,14 +11,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
-from jaxconcepts import _sharding
-from jaxconcepts._batch import align, live_examples
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, align, divide, live_examples, psum
 from jaxconcepts.fisher import _statistics
 from jaxconcepts.fisher._finder import Layer
 from jaxconcepts.fisher._kronecker import Factors, diagonal_of, matrix_product
 from jaxconcepts.fisher._layout import INPUT
-from jaxconcepts.fisher._matrix import divide
 from jaxconcepts.fisher._problem import Problem
 from jaxconcepts.fisher._product import Product
 from jaxconcepts.optim import _curvature
@@ -131,7 +128,7 @@ def _reciprocals(entries: PyTree, damping: Array) -> PyTree:
 def _noise_floor(problem: Problem, layer: Layer) -> Array:
     """A factor that is wide for the rows of a batch has small eigenvalues that are only sampling noise."""
     weights, network = problem.examples.weights, network_of(problem)
-    live = _sharding.psum(jnp.sum(live_examples(weights), dtype=weights.dtype), problem.options.axis_name)
+    live = psum(jnp.sum(live_examples(weights), dtype=weights.dtype), problem.options.axis_name)
     rows = live * sum(layer.rows) / (max(len(weights), 1) if network.whole_batch else 1)
     return jnp.clip((layer.layout.size(INPUT) / rows) ** 3, _INPUT_FLOOR, 1)
 

@@ -6,11 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import _sharding
-from jaxconcepts._checks import check_like
-from jaxconcepts._options import cast_like
-from jaxconcepts._types import Array, Batch, PyTree
-from jaxconcepts.fisher._matrix import divide, precise
+from jaxconcepts._core import (
+    Array,
+    Batch,
+    PyTree,
+    cast_like,
+    check_like,
+    divide,
+    precise,
+    psum,
+    with_auto_axes,
+)
 from jaxconcepts.fisher._problem import Problem
 from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
 from jaxconcepts.optim._curvature import Setup
@@ -66,7 +72,7 @@ def propose(
         problem = _preconditioners.prepared(structure, problem)
         return _propose(structure, problem, grads, state, value, refresh_every, choose_damping)
 
-    return _sharding.with_auto_axes(run, setup, grads, state, params, batch, value, refresh_every)
+    return with_auto_axes(run, setup, grads, state, params, batch, value, refresh_every)
 
 
 def _propose(
@@ -137,7 +143,7 @@ def _caution(structure: str, problem: Problem, noisy: Array) -> tuple[Array | fl
     not show. Nor does a good step on it prove much. With a large one, a fully damped preconditioner would
     start with plain gradients, which saturate a deep net's units.
     """
-    observations = _sharding.psum(jnp.sum(problem.examples.weights != 0), problem.options.axis_name)
+    observations = psum(jnp.sum(problem.examples.weights != 0), problem.options.axis_name)
     observations = observations.astype(problem.leaves[0].dtype)
     scarcity = _FEW_OBSERVATIONS / jnp.maximum(observations, _FEW_OBSERVATIONS)
     evidence = jnp.where(noisy, jnp.minimum(observations / _MANY_OBSERVATIONS, 1), 1)

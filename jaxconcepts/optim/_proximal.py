@@ -7,10 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._checks import as_float_tree, check_like
-from jaxconcepts._compile import as_arrays, compiled
-from jaxconcepts._options import cast_like, check_flag
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import (
+    Array,
+    PyTree,
+    as_arrays,
+    as_float_tree,
+    cast_like,
+    check_flag,
+    check_like,
+    compiled,
+)
 from jaxconcepts.optim._schedules import as_schedule
 
 Prox = Callable[[PyTree, Array], PyTree]

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import _sharding
-from jaxconcepts._types import Array
-from jaxconcepts.fisher._matrix import divide
+from jaxconcepts._core import Array, divide, varying_like
 from jaxconcepts.fisher._problem import Problem, weighted
 from jaxconcepts.fisher._product import linearise
 
@@ -69,7 +67,7 @@ def plane(problem: Problem, gradient: Array, directions: tuple[Array, Array]) ->
         with jax.default_matmul_precision(precision):
             examples, (_, unravel) = problem.usable(problem.examples), ravel_pytree(problem.leaves)
             outputs, pushforward, _ = linearise(problem, examples.inputs)
-            changes = [pushforward(_sharding.varying_like(unravel(unit), problem.leaves)) for unit in units]
+            changes = [pushforward(varying_like(unravel(unit), problem.leaves)) for unit in units]
         pushed = [weighted(examples.weights, problem.likelihood.fisher_matvec(outputs, u)) for u in changes]
         return _products([weighted(examples.weights != 0, u) for u in changes], pushed).astype(gradient.dtype)
 

@@ -6,14 +6,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts import _sharding
-from jaxconcepts._checks import check_choice, check_like
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import cast_like, in_range
-from jaxconcepts._types import Array, AxisName, Batch, Model, PyTree
+from jaxconcepts._core import (
+    Array,
+    AxisName,
+    Batch,
+    Model,
+    PyTree,
+    cast_like,
+    check_choice,
+    check_like,
+    compiled,
+    in_range,
+    precise,
+    with_auto_axes,
+)
 from jaxconcepts.fisher import _statistics
 from jaxconcepts.fisher._diagonal import Diagonal
-from jaxconcepts.fisher._matrix import precise
 from jaxconcepts.fisher._problem import KINDS, Problem
 from jaxconcepts.fisher._product import Product
 from jaxconcepts.likelihoods import Likelihood
@@ -105,7 +113,7 @@ def _init(setup: Setup, params: PyTree, shapes: Batch, key: Array | None) -> Sca
             jnp.zeros((), jnp.int32), _curvature.start(setup, params, shapes, key, estimate)
         )
 
-    return _sharding.with_auto_axes(zeros, params, key)
+    return with_auto_axes(zeros, params, key)
 
 
 @precise("setup")
@@ -141,7 +149,7 @@ def _update(
         updates = jax.tree.map(cast_like, jax.tree.unflatten(jax.tree.structure(grads), solution), grads)
         return updates, ScaleByFisherState(optax.safe_increment(state.count), curvature)
 
-    return _sharding.with_auto_axes(run, setup, grads, state, params, batch, options)
+    return with_auto_axes(run, setup, grads, state, params, batch, options)
 
 
 def _prepared(setup: Setup, structure: str, problem: Problem) -> Problem:

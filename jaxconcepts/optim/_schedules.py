@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxconcepts._compile import compiled
-from jaxconcepts._options import in_range
-from jaxconcepts._types import Array, ArrayLike
+from jaxconcepts._core import Array, ArrayLike, compiled, in_range
 
 
 def as_schedule(name: str, rate: optax.ScalarOrSchedule) -> Callable[[Any], Any]:

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, compiled
 from jaxconcepts.optim import _quadratic_model
 from jaxconcepts.optim._backtracking import Retry, shortened
 from jaxconcepts.optim._natural_state import NaturalGradientState, rounding_of

@@ -12,9 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxconcepts import _sharding
-from jaxconcepts._batch import align
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, align, count_devices, varying_like
 from jaxconcepts.risk._weights import drop_unweighted
 
 
@@ -53,15 +51,6 @@ def _weighted_sum_jvp(
     pairs = zip(jax.tree.leaves(slopes), jax.tree.leaves(_keep(wanted, tangents)), strict=True)
     products = (jnp.sum(slope.astype(value.dtype) * tangent.astype(value.dtype)) for slope, tangent in pairs)
     return value, sum(products, jnp.zeros_like(value))
-
-
-def count_devices(tree: PyTree) -> int | None:
-    """How many devices the arrays may be spread over, or `None` if their types name no mesh."""
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
-    counts = (
-        math.prod(m.shape[axis] for axis in m.auto_axes + m.explicit_axes) for m in meshes if not m.empty
-    )
-    return max(counts, default=None)
 
 
 def _sealed(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -113,7 +102,7 @@ def _sweep(
     wanted_rows, wanted_shared = _keep(wanted, (rows, shared))
     pasted = jax.tree.map(jnp.zeros_like, wanted_rows)
     summed = jax.tree.map(lambda leaf: jnp.zeros(jnp.shape(leaf), rows.weights.dtype), (0, wanted_shared))
-    zeros = _sharding.varying_like((pasted, summed), rows)
+    zeros = varying_like((pasted, summed), rows)
     (pasted, (value, shared_slopes)), _ = jax.lax.scan(add_chunk, zeros, jnp.arange(steps))
     return value, (pasted, shared_slopes)
 

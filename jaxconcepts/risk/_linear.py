@@ -5,12 +5,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _batch, _sharding, information, losses
-from jaxconcepts._arguments import as_labels, fraction, is_number, positive
-from jaxconcepts._checks import as_float, check_count
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike, AxisName, PyTree, Shape
-from jaxconcepts.risk._chunked import RowLosses, Rows, Shared, count_devices, weighted_sum
+from jaxconcepts import information, losses
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    AxisName,
+    PyTree,
+    Shape,
+    as_float,
+    as_labels,
+    check_count,
+    compiled,
+    count_devices,
+    expand_weights,
+    fraction,
+    is_number,
+    positive,
+    psum,
+    varying_like,
+    with_auto_axes,
+)
+from jaxconcepts.risk._chunked import RowLosses, Rows, Shared, weighted_sum
 from jaxconcepts.risk._weights import divisor
 
 
@@ -54,7 +69,7 @@ def linear_cross_entropy(
         raise ValueError(f"bias must have the shape ({classes},), one entry a class, got {bias.shape}")
     fraction("label_smoothing", label_smoothing)
     smoothing = None if is_number(label_smoothing, 0) else as_float("label_smoothing", label_smoothing)
-    rows = Rows((features,), jnp.where(valid, labels, -1), _batch.expand_weights(weights, labels.shape))
+    rows = Rows((features,), jnp.where(valid, labels, -1), expand_weights(weights, labels.shape))
     return _mean(_cross_entropies, rows, Shared((kernel,), (bias, smoothing)), chunk_size, axis_name)
 
 
@@ -103,7 +118,7 @@ def linear_kl(
         )
     positive("temperature", temperature)
     extra = None if is_number(temperature, 1) else as_float("temperature", temperature)
-    rows = Rows((teacher_features, features), None, _batch.expand_weights(weights, features.shape[:-1]))
+    rows = Rows((teacher_features, features), None, expand_weights(weights, features.shape[:-1]))
     return _mean(_divergences, rows, Shared((teacher_kernel, kernel), extra), chunk_size, axis_name)
 
 
@@ -146,10 +161,10 @@ def _mean(
         rows = rows._replace(weights=weights * (scale / divisor(weights, axis_name)))
         shared = shared._replace(extra=jax.tree.map(lambda leaf: leaf.astype(dtype), shared.extra))
         # Marked here, the kernel's gradient is summed over devices once rather than once a chunk.
-        rows, shared = _sharding.varying_like((rows, shared), (rows, shared))
-        return _sharding.psum(weighted_sum(row_losses, chunk_size, rows, shared), axis_name) / scale
+        rows, shared = varying_like((rows, shared), (rows, shared))
+        return psum(weighted_sum(row_losses, chunk_size, rows, shared), axis_name) / scale
 
-    return _sharding.with_auto_axes(mean, rows, shared)
+    return with_auto_axes(mean, rows, shared)
 
 
 def _default_chunk_size(rows: Rows, shared: Shared) -> int:

@@ -6,11 +6,27 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts import _batch, _sharding
-from jaxconcepts._arguments import nan_unless, option
-from jaxconcepts._checks import as_float, check_count
-from jaxconcepts._compile import compiled
-from jaxconcepts._types import Array, ArrayLike, AxisName, Batch, Model, PyTree
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    AxisName,
+    Batch,
+    Model,
+    PyTree,
+    align,
+    as_float,
+    check_count,
+    compiled,
+    expand_weights,
+    harmless,
+    live_examples,
+    nan_unless,
+    observation_shape,
+    option,
+    psum,
+    stand_in,
+    unpack,
+)
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.risk._weights import divisor, drop_unweighted
 
@@ -33,8 +49,8 @@ def empirical(losses: ArrayLike, weights: ArrayLike | None = None, *, axis_name:
         2.0
     """
     losses = as_float("losses", losses)
-    weights = _batch.expand_weights(weights, losses.shape).astype(losses.dtype)
-    weighted = _sharding.psum(jnp.sum(weights * drop_unweighted(losses, weights)), axis_name)
+    weights = expand_weights(weights, losses.shape).astype(losses.dtype)
+    weighted = psum(jnp.sum(weights * drop_unweighted(losses, weights)), axis_name)
     return weighted / divisor(weights, axis_name)
 
 
@@ -67,7 +83,7 @@ class Estimate(NamedTuple):
     standard_error: Array
 
 
-@compiled("num_samples")
+@compiled("loss_fn", "sampler", "num_samples")
 def expected(
     key: Array, loss_fn: Callable[[PyTree], Array], sampler: Callable[[Array], PyTree], num_samples: int
 ) -> Estimate:
@@ -114,19 +130,19 @@ def nll(
     """
     if not hasattr(likelihood, "nll"):
         raise ValueError(f"likelihood must have a method nll, as `categorical()` has, got {likelihood!r}")
-    inputs, targets, weights = _batch.unpack(batch)
+    inputs, targets, weights = unpack(batch)
     if targets is None:
         raise ValueError("batch must hold targets to have a likelihood, got None")
     if weights is not None and jnp.ndim(weights):
-        live = _batch.live_examples(weights)
-        inputs = _batch.harmless(inputs, live, _batch.stand_in(inputs, live, axis_name))
+        live = live_examples(weights)
+        inputs = harmless(inputs, live, stand_in(inputs, live, axis_name))
     outputs = model(params, inputs)
     if not hasattr(outputs, "shape"):
         raise ValueError(f"model must return one array, got {type(outputs).__name__}")
-    shape = _batch.observation_shape(outputs.shape)
+    shape = observation_shape(outputs.shape)
     if weights is not None:
         # Cuts the gradient of whatever a likelihood makes of a padded observation.
-        live = _batch.align(_batch.expand_weights(weights, shape) != 0, outputs.ndim)
+        live = align(expand_weights(weights, shape) != 0, outputs.ndim)
         outputs = jnp.where(live, outputs, jax.lax.stop_gradient(outputs))
     losses = likelihood.nll(outputs, targets)
     if losses.shape != shape:

@@ -2,9 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts import _sharding
-from jaxconcepts._numerics import nonzero
-from jaxconcepts._types import Array, AxisName
+from jaxconcepts._core import Array, AxisName, psum
+from jaxconcepts._core.numerics import nonzero
 
 
 def drop_unweighted(x: Array, weights: Array) -> Array:
@@ -14,4 +13,4 @@ def drop_unweighted(x: Array, weights: Array) -> Array:
 
 def divisor(weights: Array, axis_name: AxisName) -> Array:
     """`Σ w` over all devices, or 1 in place of 0."""
-    return nonzero(_sharding.psum(jnp.sum(weights), axis_name))
+    return nonzero(psum(jnp.sum(weights), axis_name))

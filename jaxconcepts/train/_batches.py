@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconcepts._batch import count_examples
-from jaxconcepts._checks import check_count
-from jaxconcepts._compile import as_arrays, compiled
-from jaxconcepts._types import Array, PyTree
+from jaxconcepts._core import Array, PyTree, as_arrays, check_count, compiled, count_examples
 
 
 def batches(

@@ -11,10 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxconcepts._checks import as_float_tree, check_count, check_like
-from jaxconcepts._compile import compiled, is_concrete
-from jaxconcepts._options import cast_like, check_flag, in_range
-from jaxconcepts._types import Array, ArrayLike, AxisName, PyTree
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    AxisName,
+    PyTree,
+    as_float_tree,
+    cast_like,
+    check_count,
+    check_flag,
+    check_like,
+    compiled,
+    in_range,
+    is_concrete,
+)
 from jaxconcepts.train._batches import check_batch_size, on_device, seed_of
 from jaxconcepts.train._loop import Run, advance
 from jaxconcepts.train._step import Position, State

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._batch import count_examples
-from jaxconcepts._compile import compiled, freeze
-from jaxconcepts._types import Array, AxisName, PyTree
+from jaxconcepts._core import Array, AxisName, PyTree, compiled, count_examples, freeze
 from jaxconcepts.train._step import State, Stepper
 
 _NEVER = 2**30

@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._batch import count_examples
-from jaxconcepts._checks import as_float, check_like
-from jaxconcepts._compile import freeze, thaw
-from jaxconcepts._options import cast_like
-from jaxconcepts._sharding import psum
-from jaxconcepts._types import Array, AxisName, PyTree
+from jaxconcepts._core import (
+    Array,
+    AxisName,
+    PyTree,
+    as_float,
+    cast_like,
+    check_like,
+    count_examples,
+    freeze,
+    psum,
+    thaw,
+)
 from jaxconcepts.train._batches import cut_batch, stream_key
 
 

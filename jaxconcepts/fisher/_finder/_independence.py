@@ -13,9 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
-from jaxconcepts._batch import count_examples
-from jaxconcepts._compile import is_concrete
-from jaxconcepts._types import Array, Model, PyTree
+from jaxconcepts._core import Array, Model, PyTree, count_examples, is_concrete
 from jaxconcepts.fisher._finder._jaxprs import CALLS
 from jaxconcepts.fisher._finder._views import IDENTITIES
 

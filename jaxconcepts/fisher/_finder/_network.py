@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._sharding import varying_like
-from jaxconcepts._types import Array, Model, PyTree, Shape
+from jaxconcepts._core import Array, Model, PyTree, Shape, varying_like
 from jaxconcepts.fisher._finder._biases import find_addends
 from jaxconcepts.fisher._finder._jaxprs import leaf_equations
 from jaxconcepts.fisher._finder._search import Search, Site

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array
 
 
 def _convolution(image: Array, kernel: Array, **params: Any) -> Array:

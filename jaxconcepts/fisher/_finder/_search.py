@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
-from jaxconcepts._types import Shape
+from jaxconcepts._core import Shape
 from jaxconcepts.fisher._finder._jaxprs import CALLS, body, scan_counts
 from jaxconcepts.fisher._finder._uses import Use, recognise
 from jaxconcepts.fisher._finder._views import View, follow

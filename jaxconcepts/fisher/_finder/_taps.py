@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
 
-from jaxconcepts._types import Array
+from jaxconcepts._core import Array
 from jaxconcepts.fisher._finder._jaxprs import CALLS, body, leaf_equations, scan_counts
 from jaxconcepts.fisher._finder._rewrites import REWRITES
 from jaxconcepts.fisher._finder._search import Address

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxconcepts._types import Array, Shape
+from jaxconcepts._core import Array, Shape
 from jaxconcepts.fisher._finder._views import Axis, Run, View, regroup
 from jaxconcepts.fisher._layout import BLOCK, INPUT, OUTPUT, Layout
 

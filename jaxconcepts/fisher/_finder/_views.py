@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
-from jaxconcepts._types import Shape
+from jaxconcepts._core import Shape
 
 RESHAPES = {primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p}
 # Those of shard_map and Explicit meshes are not exported, so they go by name.

@@ -4,12 +4,13 @@ None leans on `custom_jvp`, whose rule JAX 0.10 forgets when it differentiates a
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxconcepts._types import Array
+from jaxconcepts._core._types import Array
 
 SERIES_RADIUS = 1.0
 
@@ -110,3 +111,12 @@ def standardize(residual: Array, log_std: Array) -> Array:
     """`residual / σ`, in two steps since `1/σ` may overflow where the quotient does not."""
     root = jnp.exp(-log_std / 2)
     return residual * root * root
+
+
+def only_valid(function: Callable[..., Array], valid: Array, *arrays: Array) -> Array:
+    """An elementwise `function(*arrays)` where `valid`, else NaN with zero derivatives."""
+    return nan_unless(valid, function(*(jnp.where(valid, array, 1) for array in arrays)))
+
+
+def nan_unless(valid: Array, result: Array) -> Array:
+    return jnp.where(valid, result, jnp.nan)

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jaxconcepts import _numerics
-from jaxconcepts._arguments import is_number, positive
-from jaxconcepts._numerics import nonzero
-from jaxconcepts._types import Array
+from jaxconcepts._core import numerics
+from jaxconcepts._core._checks import is_number, positive
+from jaxconcepts._core._types import Array
+from jaxconcepts._core.numerics import nonzero
 
 
 def total(x: Array) -> Array:
@@ -72,7 +72,7 @@ def shift(logits: Array, temperature: Any = 1.0) -> Shifted:
     if is_number(temperature, 1):
         return Shifted(shifted, peak, valid)
     temperature, allowed = positive("temperature", temperature)
-    return Shifted(_numerics.times(1 / temperature, shifted), peak, valid & allowed)
+    return Shifted(numerics.times(1 / temperature, shifted), peak, valid & allowed)
 
 
 def normalizers(weights: Array) -> tuple[Array, Array, Array]:
@@ -104,10 +104,10 @@ def normalize(counts: Array) -> tuple[Array, Array]:
     p = counts / total(counts)
     others = total(jnp.where(dominant(p), 0, p))
     others = jnp.where(others < 0.5, others, 0)  # Else no class dominates.
-    log_p = jnp.where(dominant(p), jnp.log1p(-others), _numerics.log(p))
+    log_p = jnp.where(dominant(p), jnp.log1p(-others), numerics.log(p))
     return jnp.where(dominant(p), 1 - others, p), log_p
 
 
 def expectation(p: Array, x: Array) -> Array:
     """`Σ p·x`, where `0 · inf = 0`."""
-    return jnp.sum(_numerics.times(p, x), axis=-1)
+    return jnp.sum(numerics.times(p, x), axis=-1)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconcepts._compile import freeze, thaw
-from jaxconcepts._types import Array, AxisName, PyTree
+from jaxconcepts._core._static import freeze, thaw
+from jaxconcepts._core._types import AxisName, PyTree
 
 R = TypeVar("R")
 
@@ -62,40 +61,10 @@ def with_auto_axes(function: Callable[..., R], *args: PyTree) -> R:
             ) from error
 
 
-def sum_over_chunks(function: Callable[[PyTree, Array], PyTree], data: PyTree, chunk_size: int) -> PyTree:
-    """Sum `function(chunk, fresh)` over chunks of about `chunk_size` rows of `data`, copying none of it.
-
-    The last chunk overlaps the one before, and `fresh` is false on its repeated rows. Each chunk takes
-    equally from every device's share, since a chunk of consecutive rows would gather a sharded batch.
-    """
-    size = len(jax.tree.leaves(data)[0])
-    shards = math.gcd(size, jax.device_count())
-    share = size // shards
-    steps = -(-share // max(chunk_size // shards, 1))
-    if steps <= 1:
-        return function(data, jnp.ones(size, bool))
-    width = -(-share // steps)
-
-    def of_step(step: Array) -> PyTree:
-        start = jnp.minimum(step * width, share - width)
-
-        def cut(leaf: Array) -> Array:
-            rows = jax.lax.dynamic_slice_in_dim(leaf.reshape(shards, share, *leaf.shape[1:]), start, width, 1)
-            return rows.reshape(shards * width, *leaf.shape[1:])
-
-        return function(jax.tree.map(cut, data), jnp.tile(start + jnp.arange(width) >= step * width, shards))
-
-    return sum_over_steps(of_step, steps)
-
-
-def sum_over_steps(function: Callable[[Array], PyTree], steps: int) -> PyTree:
-    """Sum `function(step)` over `range(steps)` in a loop that traces it once."""
-    if steps == 1:
-        return function(jnp.zeros((), int))
-    function = jax.jit(function)
-    zeros = jax.tree.map(jnp.zeros_like, function(jnp.zeros((), int)))  # The compiler drops this call.
-
-    def add(total: PyTree, step: Array) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, total, function(step)), None
-
-    return jax.lax.scan(add, zeros, jnp.arange(steps))[0]
+def count_devices(tree: PyTree) -> int | None:
+    """How many devices the arrays may be spread over, or `None` if their types name no mesh."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    counts = (
+        math.prod(m.shape[axis] for axis in m.auto_axes + m.explicit_axes) for m in meshes if not m.empty
+    )
+    return max(counts, default=None)

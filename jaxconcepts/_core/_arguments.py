@@ -1,13 +1,11 @@
-"""The arguments that losses and divergences share: paired arrays, class axes, masks, labels, options."""
+"""The arguments that losses and divergences share: paired arrays, class axes, masks and labels."""
 
-import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxconcepts._checks import as_float
-from jaxconcepts._types import Array, ArrayLike, Shape
+from jaxconcepts._core._checks import as_float, spread
+from jaxconcepts._core._types import Array, ArrayLike, Shape
 
 
 def same_shape(*, scalars: bool = False, **named: ArrayLike) -> list[Array]:
@@ -24,14 +22,6 @@ def same_shape(*, scalars: bool = False, **named: ArrayLike) -> list[Array]:
 def float_type(*values: ArrayLike) -> Any:
     """The type to compute in: at least float32, and not widened by integers or Python numbers."""
     return as_float("", jnp.zeros((), jnp.result_type(*map(jnp.asarray, values)))).dtype
-
-
-def spread(name: str, array: Array, shape: Shape) -> Array:
-    """Broadcast `array` to `shape`, which it must not enlarge."""
-    trailing = zip(array.shape[::-1], shape[::-1], strict=False)
-    if array.ndim > len(shape) or any(size not in (1, full) for size, full in trailing):
-        raise ValueError(f"{name} must broadcast to the shape {shape}, got {array.shape}")
-    return jnp.broadcast_to(array, shape)
 
 
 def classes_last(name: str, array: Array, axis: int) -> Array:
@@ -67,40 +57,3 @@ def as_labels(name: str, labels: ArrayLike, shape: Shape, classes: int) -> tuple
         labels = labels.astype(jnp.int32)
     valid = (labels >= 0) & (labels < classes)
     return jnp.where(valid, labels, 0).astype(jnp.int32), valid
-
-
-def option(
-    name: str, value: Any, expected: str, allowed: Callable[[Any], Any], *, shape: Shape = ()
-) -> tuple[Array, Array]:
-    """A numeric option and whether it is `allowed`: a wrong number raises, a wrong array is replaced by 1."""
-    if not isinstance(value, numbers.Real | list | tuple) and not hasattr(value, "dtype"):
-        raise ValueError(f"{name} must be {expected}, got {value!r}")
-    if isinstance(value, numbers.Real) and not allowed(value):
-        raise ValueError(f"{name} must be {expected}, got {value!r}")
-    array = as_float(name, float(value) if isinstance(value, numbers.Real) else value)
-    if array.ndim and not shape:
-        raise ValueError(f"{name} must be a scalar, got shape {array.shape}")
-    array = spread(name, array, shape) if array.ndim else array
-    return jnp.where(allowed(array), array, 1), allowed(array)
-
-
-def is_number(value: Any, number: float) -> bool:
-    """Whether an option is known while tracing to be `number`, so that its arithmetic can be left out."""
-    return isinstance(value, numbers.Real) and value == number
-
-
-def positive(name: str, value: Any, *, shape: Shape = ()) -> tuple[Array, Array]:
-    return option(name, value, "positive and finite", lambda x: (x > 0) & (x < jnp.inf), shape=shape)
-
-
-def fraction(name: str, value: Any) -> tuple[Array, Array]:
-    return option(name, value, "between 0 and 1", lambda x: (x >= 0) & (x <= 1))
-
-
-def only_valid(function: Callable[..., Array], valid: Array, *arrays: Array) -> Array:
-    """An elementwise `function(*arrays)` where `valid`, else NaN with zero derivatives."""
-    return nan_unless(valid, function(*(jnp.where(valid, array, 1) for array in arrays)))
-
-
-def nan_unless(valid: Array, result: Array) -> Array:
-    return jnp.where(valid, result, jnp.nan)

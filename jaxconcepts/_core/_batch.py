@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._checks import as_float
-from jaxconcepts._sharding import psum
-from jaxconcepts._types import Array, ArrayLike, AxisName, Batch, PyTree, Shape
+from jaxconcepts._core._checks import as_float
+from jaxconcepts._core._sharding import psum
+from jaxconcepts._core._types import Array, ArrayLike, AxisName, Batch, PyTree, Shape
 
 
 def unpack(batch: Batch) -> tuple[PyTree, Any, Any]:

@@ -1,0 +1,61 @@
+"""Small operations on pytrees: masks, types, means and NaN."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts._core._types import Array, PyTree
+from jaxconcepts._core.numerics import nonzero
+
+
+def cast_like(result: Array, original: Any) -> Array:
+    """Round `result` back to the type of `original`, if that is a floating one."""
+    dtype = jnp.result_type(original)
+    return result.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else result
+
+
+def divide(total: PyTree, weight: Array) -> PyTree:
+    """A pytree of sums as means, which are 0 if there is no weight."""
+    return jax.tree.map(lambda leaf: leaf / nonzero(weight).astype(leaf.dtype), total)
+
+
+def nan_where(spoilt: Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.where(spoilt, jnp.nan, leaf), tree)
+
+
+def all_finite(tree: PyTree) -> Array:
+    finite = jax.tree.map(lambda leaf: jnp.all(jnp.isfinite(leaf)), tree)
+    return jax.tree.reduce(jnp.logical_and, finite, jnp.array(True))
+
+
+def is_function(node: Any) -> bool:
+    """Whether `node` is there to be called. An Equinox model with booleans for leaves is only a mask."""
+    if not callable(node) or isinstance(node, type):
+        return False
+    leaves = [] if isinstance(node, jax.tree_util.Partial) else jax.tree.leaves(node)
+    return not leaves or not all(getattr(leaf, "dtype", type(leaf)) == bool for leaf in leaves)  # noqa: E721
+
+
+def broadcast_mask(mask: Any, params: PyTree) -> PyTree:
+    """A flag for each leaf. As in optax, `mask` is a prefix of `params`, or a function that makes one."""
+    mask = True if mask is None else mask(params) if is_function(mask) else mask
+    try:
+        return jax.tree.broadcast(mask, params)
+    except ValueError as error:
+        expected, got = jax.tree.structure(params), jax.tree.structure(mask)
+        raise ValueError(f"mask must be a prefix of the parameters, {expected}, got {got}") from error
+
+
+def where_masked(mask: Any, chosen: PyTree, otherwise: PyTree = None) -> PyTree:
+    """`chosen` where `mask` is true, and `otherwise` (zeros by default) elsewhere."""
+    if mask is None:
+        return chosen
+
+    def select(flag: Any, leaf: Array, other: Array) -> Array:
+        if jnp.shape(flag) not in ((), leaf.shape):
+            raise ValueError(f"mask must hold scalars or arrays of shape {leaf.shape}, got {jnp.shape(flag)}")
+        return jnp.where(flag, leaf, other)
+
+    otherwise = jax.tree.map(jnp.zeros_like, chosen) if otherwise is None else otherwise
+    return jax.tree.map(select, broadcast_mask(mask, chosen), chosen, otherwise)

@@ -1,0 +1,189 @@
+"""Reading, running and comparing traced programs, in every supported release of JAX."""
+
+import dataclasses
+import hashlib
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+
+from jaxconcepts._core._inputs import is_concrete, is_key
+from jaxconcepts._core._static import Skeleton, Static, partition
+from jaxconcepts._core._types import PyTree
+
+Rule: TypeAlias = Callable[[int, JaxprEqn, list[Any]], Sequence[Any]]
+"""`(the equation's index, the equation, its operands) -> its results`."""
+
+CUSTOM_RULES = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr, closed or not, and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The equation's results."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def interpret(
+    jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any], rule: Rule | None = None
+) -> list[Any]:
+    """The jaxpr's results, with each equation run by `rule` if there is one."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [variable.val if isinstance(variable, Literal) else values[variable] for variable in variables]
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        operands = read(eqn.invars)
+        results = bind(eqn, operands) if rule is None else rule(index, eqn, operands)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def leaf_equations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    """Every equation that holds no other, with how often the scans around it run it."""
+    for eqn in jaxpr.eqns:
+        inner = list(jaxprs_in_params(eqn.params))
+        if not inner:
+            yield eqn, repeats
+        length = eqn.params["length"] if eqn.primitive is primitives.scan_p else 1
+        for sub in inner:
+            yield from leaf_equations(sub, repeats * length)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A function as it was when it was traced: a pytree whose leaves are the arrays that it closed over."""
+
+    consts: list[Any]
+    jaxpr: Jaxpr = dataclasses.field(metadata={"static": True})
+    results: Skeleton = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self.results.filled(interpret(self.jaxpr, self.consts, partition(args)[0]))
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
+    """`function` on arrays with the types of those in `args`."""
+    arrays, skeleton = partition(args)
+    return trace_types(function, skeleton, list(map(jax.typeof, arrays)))
+
+
+def trace_types(function: Callable[..., PyTree], skeleton: Skeleton, types: Sequence[Any]) -> Traced:
+    skeletons = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        results, own = partition(function(*skeleton.filled(arrays)))
+        skeletons.append(own)
+        return results
+
+    closed = jax.make_jaxpr(flat)(*types)
+    if any(map(_hides_constants, closed.eqns)):
+        nested = opened(closed)
+        closed = jax.make_jaxpr(lambda *arrays: interpret(*nested, arrays, _inlining))(*types)
+    jaxpr, consts = opened(closed)
+    return Traced(consts, _without_values(jaxpr), skeletons[0])
+
+
+def _without_values(jaxpr: Jaxpr) -> Jaxpr:
+    """Newer releases keep the constants in the jaxpr itself, where a cache would keep them alive."""
+    if not getattr(jaxpr, "consts", ()):
+        return jaxpr
+    return Jaxpr(jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info)
+
+
+def _hides_constants(eqn: JaxprEqn) -> bool:
+    """A function under `jit` keeps the arrays that it closes over to itself."""
+    if eqn.primitive is not primitives.jit_p:
+        return False
+    jaxpr, consts = opened(eqn.params["jaxpr"])
+    return bool(consts) or any(map(_hides_constants, jaxpr.eqns))
+
+
+def _inlining(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    if _hides_constants(eqn):
+        return interpret(*opened(eqn.params["jaxpr"]), operands, _inlining)
+    return bind(eqn, operands)
+
+
+def same_constant(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    return np.shape(a) == np.shape(b) and is_concrete(a) and is_concrete(b) and _value(a) == _value(b)
+
+
+def fingerprint(jaxpr: Jaxpr, *, rules: bool = True) -> Hashable:
+    """Equal for two jaxprs only if they compute the same of their constants and arguments.
+
+    With `rules`, the derivatives that users have defined for parts of them are the same too.
+    """
+    if rules and (known := _fingerprints.get(jaxpr)) is not None:
+        return known
+    numbers = {variable: number for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def read(variables: Sequence[Any]) -> Hashable:
+        return tuple((v.aval, _value(v.val)) if isinstance(v, Literal) else numbers[v] for v in variables)
+
+    parts: list[Hashable] = [tuple(variable.aval for variable in numbers)]
+    for eqn in jaxpr.eqns:
+        parts.append((eqn.primitive, read(eqn.invars), _parameters(eqn, rules)))
+        for variable in eqn.outvars:
+            numbers[variable] = len(numbers)
+    result = (*parts, read(jaxpr.outvars))
+    if rules:
+        _fingerprints[jaxpr] = result
+    return result
+
+
+def _parameters(eqn: JaxprEqn, rules: bool) -> Hashable:
+    def key(value: Any) -> Hashable:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            jaxpr, consts = opened(value)
+            return fingerprint(jaxpr, rules=rules), tuple(map(_value, consts))
+        return tuple(map(key, value)) if isinstance(value, tuple | list) else Static(value)
+
+    if eqn.primitive not in CUSTOM_RULES:
+        return tuple((name, key(value)) for name, value in eqn.params.items())
+    # The rule is a function that JAX has yet to call, made anew at each trace.
+    primal = eqn.params["call_jaxpr"]
+    source = opened(primal)[0].debug_info.func_src_info or ""
+    return key(primal), (source if _JAX_FOLDER in source or not rules else _derivative(eqn))
+
+
+def _derivative(eqn: JaxprEqn) -> Hashable:
+    def backward(*operands: Any) -> Any:
+        def run(moving: list[Any]) -> list[Any]:
+            results = bind(eqn, [*operands[:fixed], *moving])
+            return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
+
+        results, pullback = jax.vjp(run, list(operands[fixed:]))
+        return [leaf for leaf in pullback(results)[0] if leaf.dtype != jax.dtypes.float0]
+
+    fixed = eqn.params["num_consts"]
+    try:
+        jaxpr, consts = opened(jax.make_jaxpr(backward)(*(variable.aval for variable in eqn.invars)))
+    except Exception:  # Then nothing can differentiate it, and no rule can be out of date.
+        return None
+    return fingerprint(jaxpr, rules=False), tuple(map(_value, consts))
+
+
+def _value(array: Any) -> Hashable:
+    if not is_concrete(array):
+        return object()
+    plain = np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    content = plain.tobytes()
+    return plain.shape, plain.dtype, content if len(content) <= 64 else hashlib.blake2b(content).digest()
