@@ -44,6 +44,7 @@ nav:
       - Which Fisher to use: fisher.md
       - Natural gradient: natural-gradient.md
       - Error bars: error-bars.md
+      - Checkpoints: checkpoints.md
       - Many devices: devices.md
       - Coming from optax or PyTorch: conventions.md
   - Results:

@@ -12,6 +12,7 @@ from jaxconcepts import (
     risk,
     train,
 )
+from jaxconcepts._core import upgrade
 
 __all__ = [
     "fisher",
@@ -24,4 +25,5 @@ __all__ = [
     "penalties",
     "risk",
     "train",
+    "upgrade",
 ]

@@ -215,7 +215,7 @@ def jitted(name):
 
 
 def test_table_is_complete():
-    modules = [getattr(jc, name) for name in jc.__all__]
+    modules = [getattr(jc, name) for name in jc.__all__ if name != "upgrade"]
     public = {
         name for module in modules for name in module.__all__ if inspect.isfunction(getattr(module, name))
     }

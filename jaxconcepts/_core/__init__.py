@@ -37,6 +37,7 @@ from jaxconcepts._core._chunks import (
 )
 from jaxconcepts._core._compile import compiled, is_tracing, pinned, precise
 from jaxconcepts._core._inputs import as_arrays, as_batch, as_data, is_concrete, is_key, shapes_of
+from jaxconcepts._core._progress import progress_bar
 from jaxconcepts._core._sharding import count_devices, psum, varying_like, with_auto_axes
 from jaxconcepts._core._static import freeze, thaw
 from jaxconcepts._core._trees import (
@@ -49,6 +50,7 @@ from jaxconcepts._core._trees import (
     where_masked,
 )
 from jaxconcepts._core._types import Array, ArrayLike, AxisName, Batch, Model, PyTree, Shape
+from jaxconcepts._core._upgrade import upgrade
 from jaxconcepts._core.numerics import nan_unless, only_valid
 
 __all__ = [
@@ -106,6 +108,7 @@ __all__ = [
     "positions",
     "positive",
     "precise",
+    "progress_bar",
     "psum",
     "same_shape",
     "shapes_of",
@@ -116,6 +119,7 @@ __all__ = [
     "sum_over_steps",
     "thaw",
     "unpack",
+    "upgrade",
     "varying_like",
     "where_masked",
     "with_auto_axes",

@@ -56,6 +56,11 @@ class FitResult(NamedTuple):
     opt_state: optax.OptState
     position: Position
 
+    def _template_for(self, stored: dict[str, Any]) -> "FitResult":
+        """For `upgrade`: `losses` is as long as the stored run was."""
+        shape = np.shape(self.losses)[:-1] + np.shape(stored.get("losses", ()))[-1:]
+        return self._replace(losses=jax.ShapeDtypeStruct(shape, self.losses.dtype))  # type: ignore[arg-type]
+
 
 def fit(
     objective: Callable[..., Any],

@@ -1,0 +1,34 @@
+"""The progress bar of long loops."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from jaxconcepts._core._checks import check_flag
+from jaxconcepts._core._compile import is_tracing
+
+
+@contextlib.contextmanager
+def progress_bar(progress: bool, total: int | None, unit: str) -> Iterator[Callable[..., None]]:
+    """A tqdm bar as a function `advance(count=1, **figures)`. Without `progress`, or under `jit`, it is idle.
+
+    Examples:
+        >>> with progress_bar(False, 3, "batch") as advance:
+        ...     advance(3, loss=0.5)
+    """
+    check_flag("progress", progress)
+    if not progress or is_tracing():
+        yield lambda count=1, **figures: None
+        return
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise ImportError("progress=True needs tqdm: pip install 'jaxconcepts[progress]'") from error
+
+    with tqdm(total=total, unit=unit) as bar:
+
+        def advance(count: int = 1, **figures: float) -> None:
+            if figures:
+                bar.set_postfix({name: f"{value:.4g}" for name, value in figures.items()}, refresh=False)
+            bar.update(count)
+
+        yield advance
