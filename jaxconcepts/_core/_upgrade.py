@@ -119,7 +119,7 @@ def _converted(stored: Any, dtype: Any, path: str) -> Any:
         return value
     if jnp.issubdtype(dtype, jax.dtypes.prng_key) and value.dtype == np.uint32:
         try:  # Flax stores a key only as its data.
-            return jax.random.wrap_key_data(value, dtype=dtype)
+            return jax.random.wrap_key_data(jnp.asarray(value), dtype=dtype)
         except TypeError:
             pass
     elif not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or is_key(value)):
@@ -142,7 +142,7 @@ def _placed(value: Any, template: jax.Array | jax.ShapeDtypeStruct) -> Any:
     if sharding is not None:
         return jax.device_put(value, sharding)
     if is_key(value):
-        return jax.random.wrap_key_data(np.array(jax.random.key_data(value)), dtype=value.dtype)
+        return jax.random.wrap_key_data(jnp.asarray(np.array(jax.random.key_data(value))), dtype=value.dtype)
     return jax.device_put(np.array(value))
 
 
