@@ -134,6 +134,12 @@ WIDENING = {
     likelihoods.categorical: likelihood_methods(likelihoods.categorical(), labels),
     likelihoods.bernoulli: likelihood_methods(likelihoods.bernoulli(), lambda x: x[:, 1:]),
     likelihoods.poisson: likelihood_methods(likelihoods.poisson(), lambda x: np.full((len(x), 2), 3)),
+    likelihoods.binomial: likelihood_methods(likelihoods.binomial(5), lambda x: np.full((len(x), 2), 3)),
+    likelihoods.negative_binomial: likelihood_methods(
+        likelihoods.negative_binomial(0.5), lambda x: np.full((len(x), 2), 3)
+    ),
+    likelihoods.gamma: likelihood_methods(likelihoods.gamma(0.5), lambda x: x[:, 1:]),
+    likelihoods.student_t: likelihood_methods(likelihoods.student_t(4, 0.5), lambda x: x[:, 1:]),
     likelihoods.gaussian: likelihood_methods(likelihoods.gaussian(0.5), lambda x: x[:, 1:]),
     likelihoods.heteroscedastic_gaussian: likelihood_methods(
         likelihoods.heteroscedastic_gaussian(), lambda x: x[:, 2:]

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxconcepts import information, losses
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, nan_unless, same_shape
 from jaxconcepts._core.numerics import sigmoid, softplus
+from jaxconcepts.likelihoods._parameters import Family
 from jaxconcepts.likelihoods._protocol import per_observation
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Bernoulli:
+class Bernoulli(Family):
     """The `Likelihood` that `bernoulli` returns."""
 
     @compiled()
@@ -30,10 +31,7 @@ class Bernoulli:
 
     @compiled()
     def kl(self, outputs_p: ArrayLike, outputs_q: ArrayLike) -> Array:
-        both = same_shape(outputs_p=outputs_p, outputs_q=outputs_q)
-        return per_observation(
-            information.kl_from_logits(*(jnp.stack([jnp.zeros_like(z), z], -1) for z in both))
-        )
+        return per_observation(bernoulli_kl(*same_shape(outputs_p=outputs_p, outputs_q=outputs_q)))
 
     @compiled()
     def fisher_matvec(self, outputs: ArrayLike, vector: ArrayLike) -> Array:
@@ -56,3 +54,8 @@ def bernoulli() -> Bernoulli:
         9.3576e-14
     """
     return Bernoulli()
+
+
+def bernoulli_kl(logits_p: Array, logits_q: Array) -> Array:
+    """The divergence of each pair of logits."""
+    return information.kl_from_logits(*(jnp.stack([jnp.zeros_like(z), z], -1) for z in (logits_p, logits_q)))

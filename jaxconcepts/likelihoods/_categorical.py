@@ -16,11 +16,12 @@ from jaxconcepts._core import (
     same_shape,
     simplex,
 )
+from jaxconcepts.likelihoods._parameters import Family
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Categorical:
+class Categorical(Family):
     """The `Likelihood` that `categorical` returns."""
 
     @compiled()

@@ -1,42 +1,47 @@
 """Likelihoods of real numbers."""
 
 import dataclasses
-import math
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxconcepts import information, losses
-from jaxconcepts._core import (
-    Array,
-    ArrayLike,
-    as_arrays,
-    as_float,
-    compiled,
-    nan_unless,
-    only_valid,
-    positive,
-    same_shape,
-)
+from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
 from jaxconcepts._core.numerics import standardize
+from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
 from jaxconcepts.likelihoods._protocol import per_observation
-
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+from jaxconcepts.likelihoods._stirling import LOG_ROOT_TWO_PI
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Gaussian:
+class Gaussian(Family):
     """The `Likelihood` that `gaussian` returns."""
 
     std: ArrayLike | None = None
+    dispersion_estimator: ClassVar[str] = "least_squares"
+
+    @property
+    def unknown_dispersion(self) -> bool:
+        return self.std is None
+
+    def with_dispersion(self, dispersion: Any) -> "Gaussian":
+        """The likelihood with the variance `dispersion`."""
+        return Gaussian(stored("dispersion", dispersion) ** 0.5)
 
     @compiled()
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
         outputs, targets = same_shape(outputs=outputs, targets=targets)
         return per_observation(
-            self._half_square(targets - outputs) + jnp.log(self._std(outputs)) + _LOG_ROOT_TWO_PI
+            self._half_square(targets - outputs) + jnp.log(self._std(outputs)) + LOG_ROOT_TWO_PI
         )
+
+    @compiled()
+    def deviance(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
+        """Twice the loss above its least value, for each observation."""
+        outputs, targets = same_shape(outputs=outputs, targets=targets)
+        return per_observation(2 * self._half_square(targets - outputs))
 
     @compiled()
     def sample(self, key: Array, outputs: ArrayLike) -> Array:
@@ -58,9 +63,7 @@ class Gaussian:
         return vector / self._std(outputs)
 
     def _std(self, outputs: Array) -> Array:
-        value = 1.0 if self.std is None else self.std
-        std, allowed = positive("std", value, shape=outputs.shape[-1:] if outputs.ndim > 1 else ())
-        return jnp.broadcast_to(nan_unless(allowed, std), outputs.shape)
+        return like_outputs("std", self.std, outputs)
 
     def _half_square(self, residual: Array) -> Array:
         finite = jnp.isfinite(residual)  # Kept out of the division, where it would spoil the slope in `std`.
@@ -74,29 +77,26 @@ def gaussian(std: ArrayLike | None = None) -> Gaussian:
     The loss is `(y − μ)²/(2σ²) + log(σ√(2π))`, and the Fisher is `1/σ²`.
 
     Args:
-        std: `σ`, a positive scalar, or one for each of the D columns of `(..., D)` means. With `None`,
-            losses and matrices use 1, and `inference.maximum_likelihood` estimates it.
+        std: `σ`. A scalar serves all. For `(B, D)` means, `(D,)` gives one to each column, `(B,)` or `(B, 1)`
+            one to each example, and `(B, D)` one to each entry; if B is D, a vector is the columns'. With
+            `None`, losses and matrices use 1, and `inference.maximum_likelihood` estimates it.
 
     Examples:
         >>> print(jc.likelihoods.gaussian(std=0.5).kl([0.0, 0.0], [1.0, 2.0]))
         [2. 8.]
     """
-    if isinstance(std, list | tuple):
-        std = as_arrays(list(std))
-    if std is not None:
-        positive("std", std, shape=getattr(std, "shape", ())[-1:])
-    return Gaussian(std)
+    return Gaussian(None if std is None else stored("std", std))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class HeteroscedasticGaussian:
+class HeteroscedasticGaussian(Family):
     """The `Likelihood` that `heteroscedastic_gaussian` returns."""
 
     @compiled()
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
         def loss(residual: Array, log_std: Array) -> Array:
-            return standardize(residual, log_std) ** 2 / 2 + log_std + _LOG_ROOT_TWO_PI
+            return standardize(residual, log_std) ** 2 / 2 + log_std + LOG_ROOT_TWO_PI
 
         mean, log_std = _halves("outputs", outputs)
         mean, targets = same_shape(means=mean, targets=targets)

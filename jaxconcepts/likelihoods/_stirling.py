@@ -1,0 +1,52 @@
+"""Log factorials without their large terms, which would cancel in a loss and take its digits along."""
+
+import math
+
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from jaxconcepts._core import Array
+from jaxconcepts._core.numerics import kl_terms, nonzero, polynomial
+
+LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+
+
+def stirling_error(inverse: Array) -> Array:
+    """`log x! − (x log x − x + log √(2πx))` at `x = 1/inverse`, which is smooth as `inverse` goes to 0."""
+    large = inverse <= (1 / 3 if inverse.dtype == jnp.float32 else 1 / 20)
+    small, x = jnp.where(large, inverse, 0), 1 / jnp.where(large, 1, inverse)
+    series = small * polynomial(small**2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
+    return jnp.where(large, series, gammaln(x + 1) - (x + 0.5) * jnp.log(x) + x - LOG_ROOT_TWO_PI)
+
+
+def least_poisson_nll(count: Array) -> Array:
+    """`log y! − y log y + y`: the loss of a count at the rate that equals it."""
+    y = nonzero(count)
+    return jnp.where(count == 0, 0, jnp.log(y) / 2 + LOG_ROOT_TWO_PI + stirling_error(1 / y))
+
+
+def log_ratio(rate: Array, log_rate: Array, count: Array) -> Array:
+    """`log(rate/count)`, which keeps its digits near 0. It is `inf` for a count of 0."""
+    excess = (rate - count) / count
+    near = jnp.where(jnp.abs(excess) < 0.5, jnp.log1p(excess), log_rate - jnp.log(count))
+    return jnp.where(count == 0, jnp.inf, near)
+
+
+def poisson_nll(rate: Array, log_rate: Array, count: Array) -> Array:
+    """The value alone of `λ − y log λ + log y!`, whose terms of size `y log y` cancel down to `log y`."""
+    return kl_terms(count, rate - count, log_ratio(rate, log_rate, count)) + least_poisson_nll(count)
+
+
+def log1p_over(t: Array) -> Array:
+    """`log(1 + t)/t`, with its derivatives at 0."""
+    near = t < 0.125
+    terms = [(-1) ** power / (power + 1) for power in range(10 if t.dtype == jnp.float32 else 20)]
+    far = jnp.where(near, 1, t)
+    return jnp.where(near, polynomial(jnp.where(near, t, 0), terms), jnp.log1p(far) / far)
+
+
+def log_rising(y: Array, inverse: Array) -> Array:
+    """`log(Γ(r + y)/(Γ(r)·rʸ))` at `r = 1/inverse`, which is smooth as `inverse` goes to 0."""
+    t = y * inverse
+    errors = stirling_error(inverse / (1 + t)) - stirling_error(inverse)
+    return y * (log1p_over(t) - 1) + (y - 0.5) * jnp.log1p(t) + errors
