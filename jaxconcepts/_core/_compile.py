@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconcepts._core._inputs import as_arrays, as_batch, as_data, check_aligned, is_concrete
-from jaxconcepts._core._programs import Bound, Opaque, Slot, program_for
+from jaxconcepts._core._programs import Bound, Cache, Opaque, Slot, program_for
 from jaxconcepts._core._static import Skeleton, partition
 from jaxconcepts._core._trees import is_function
 from jaxconcepts._core._types import PyTree
@@ -20,6 +20,8 @@ R = TypeVar("R")
 
 _MAX_VARIANTS = 1024
 """How many combinations of a function and its static options stay compiled."""
+_MAX_SHAPES = 128
+"""How many shapes of its batches a loop keeps programs for, within the process's memory maps."""
 
 
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -68,21 +70,32 @@ def pinned(function: Callable[..., R], *, donate: Collection[str] = (), **fixed:
 
     The other arguments are given by name and are pytrees of arrays. Those named in `donate` are used up.
     """
-    programs: dict[Any, Callable[..., R]] = {}
     if is_tracing():
         return lambda **arguments: _call(function, fixed | arguments)
-    fixed_arrays, fixed_skeleton, functions = _taken_apart(_converted(fixed, fixed), fixed)
-    prepared = fixed_skeleton.filled(fixed_arrays)
+    held, rest, functions = _taken_apart(_converted(fixed, fixed), fixed)
+
+    programs = Cache(_MAX_SHAPES)
+
+    def prepare(arguments: dict[str, PyTree]) -> Callable[[list[Any]], R]:
+        # Numbers in place of the arrays show where each comes to lie among the fixed ones.
+        given, structure = jax.tree.flatten(arguments)
+        numbers = [np.array(number) for number in range(len(given) + len(held))]
+        numbered = jax.tree.unflatten(structure, numbers[: len(given)])
+        spent = set(map(int, jax.tree.leaves([numbered[name] for name in donate])))
+        numbers, skeleton = partition(numbered | rest.filled(numbers[len(given) :]))
+        order = list(map(int, numbers))
+
+        def arranged(given: list[Any]) -> list[Any]:
+            return list(map((given + held).__getitem__, order))
+
+        donated = tuple(place for place, number in enumerate(order) if number in spent)
+        program = program_for(function, skeleton, arranged(given), functions, donated)
+        return lambda given: program(arranged(given))
 
     def call(**arguments: PyTree) -> R:
-        arguments = prepared | arguments
-        arrays, skeleton = partition(arguments)
-        key = skeleton, tuple(map(jax.typeof, arrays))
-        if key not in programs:
-            names = [name for name in sorted(arguments) for _ in partition(arguments[name])[0]]
-            donated = tuple(index for index, name in enumerate(names) if name in donate)
-            programs[key] = program_for(function, skeleton, arrays, functions, donated)
-        return programs[key](arrays)
+        given, structure = jax.tree.flatten(arguments)
+        key = structure, tuple(map(jax.typeof, given))
+        return (programs.get(key) or programs.put(key, prepare(arguments)))(given)
 
     return call
 

@@ -56,8 +56,9 @@ def check_aligned(name: str, tree: PyTree) -> None:
 def is_concrete(value: Any) -> bool:
     """Whether Python can read the value now, which it cannot under `jit` or `vmap`."""
     try:
-        np.asarray(jax.random.key_data(value) if is_key(value) else value)
-    except jax.errors.TracerArrayConversionError:
+        # Reading an array would copy it from its devices.
+        value.is_deleted() if isinstance(value, jax.Array) else np.asarray(value)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
         return False
     return True
 

@@ -16,6 +16,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import set_current_trace, take_current_trace
 
+from jaxconcepts._core._inputs import is_concrete
 from jaxconcepts._core._static import Skeleton, Static, partition
 from jaxconcepts._core._types import PyTree
 from jaxconcepts._core.jaxprs import Traced, fingerprint, interpret, same_constant, trace_types
@@ -100,12 +101,14 @@ class _Recording:
 class _Program(NamedTuple):
     run: Callable[..., list[Any]]
     """Of the constants and then the arguments' arrays."""
+    run_in_place: Callable[..., list[Any]]
+    """The same, using up the donated arrays."""
     results: Skeleton
     sources: list[Any]
     """For each constant its place in the recording, or the library's own array."""
 
 
-class _Cache:
+class Cache:
     """The entries used most recently."""
 
     def __init__(self, size: int) -> None:
@@ -126,7 +129,7 @@ class _Cache:
             return value
 
 
-_programs, _signatures = _Cache(MAX_PROGRAMS), _Cache(8 * MAX_PROGRAMS)
+_programs, _signatures = Cache(MAX_PROGRAMS), Cache(8 * MAX_PROGRAMS)
 
 
 @jax.jit
@@ -149,7 +152,7 @@ def program_for(
     if skeleton.is_plain() and (signatures := _signatures.get(call)) is not None:
         recording = _repeated(functions, signatures)
         if recording and (program := _programs.get((call, recording.key()))):
-            return _bound(program, recording)
+            return _bound(program, recording, arrays)
 
     recording = _Recording(functions)
     traced = _trace(function, skeleton, types, recording)
@@ -163,9 +166,9 @@ def program_for(
     else:
         key, kept = (fingerprint(traced.jaxpr), traced.results, donated, setting), []
     program = _programs.get(key) or _programs.put(
-        key, _Program(_compile(function.__name__, traced, donated), traced.results, kept)
+        key, _Program(*_compile(function.__name__, traced, donated), traced.results, kept)
     )
-    return _bound(program._replace(sources=program.sources if kept else sources), recording)
+    return _bound(program._replace(sources=program.sources if kept else sources), recording, arrays)
 
 
 def _repeated(functions: Sequence[Callable[..., Any]], signatures: Sequence[_Signature]) -> _Recording | None:
@@ -222,18 +225,22 @@ def _restored(arguments: PyTree, call: Callable[..., Any]) -> PyTree:
     return jax.tree.map(restore, arguments, is_leaf=is_bound)
 
 
-def _compile(name: str, traced: Traced, donated: tuple[int, ...]) -> Callable[..., list[Any]]:
+def _compile(name: str, traced: Traced, donated: tuple[int, ...]) -> tuple[Any, Any]:
     jaxpr = traced.jaxpr
 
     def run(consts: list[Any], *arrays: Any) -> list[Any]:
         return interpret(jaxpr, consts, arrays)
 
     run.__name__ = run.__qualname__ = name
-    return jax.jit(run, donate_argnums=[1 + index for index in donated])
+    return jax.jit(run), jax.jit(run, donate_argnums=[1 + index for index in donated])
 
 
-def _bound(program: _Program, recording: _Recording) -> Callable[[Sequence[Any]], PyTree]:
+def _bound(
+    program: _Program, recording: _Recording, arrays: Sequence[Any]
+) -> Callable[[Sequence[Any]], PyTree]:
     consts = [
         recording.constants[source] if isinstance(source, int) else source for source in program.sources
     ]
-    return lambda arrays: program.results.filled(program.run(consts, *arrays))
+    # Under `vmap` a result may gain an axis, and no longer fit where its argument was.
+    run = program.run_in_place if all(map(is_concrete, [*consts, *arrays])) else program.run
+    return lambda arrays: program.results.filled(run(consts, *arrays))

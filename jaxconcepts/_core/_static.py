@@ -36,6 +36,8 @@ class Skeleton(NamedTuple):
     leaves: tuple[Static | None, ...]
 
     def filled(self, arrays: Sequence[Any]) -> PyTree:
+        if len(arrays) == len(self.leaves):
+            return self.treedef.unflatten(arrays)
         remaining = iter(arrays)
         return self.treedef.unflatten(next(remaining) if leaf is None else leaf.value for leaf in self.leaves)
 

@@ -1,7 +1,7 @@
 """Shuffled batches and a compiled training loop."""
 
 from jaxconcepts.train._batches import batches
-from jaxconcepts.train._fit import FitResult, fit
-from jaxconcepts.train._step import Position
+from jaxconcepts.train._fit import fit
+from jaxconcepts.train._result import FitResult, Position
 
 __all__ = ["FitResult", "Position", "batches", "fit"]

@@ -1,17 +1,23 @@
 """Full batches cut from an endless stream of shuffled epochs."""
 
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconcepts._core import Array, PyTree, as_arrays, check_count, compiled, count_examples
+from jaxconcepts._core import Array, PyTree, as_data, check_count, compiled, count_examples
+from jaxconcepts.train._result import Position
+
+BatchSize: TypeAlias = int | dict[Any, int | None] | None
 
 
 def batches(
-    key: Array, data: PyTree, batch_size: int, *, steps: int | None = None, start: int = 0
+    key: Array, data: PyTree, batch_size: BatchSize, *, steps: int | None = None, start: int = 0
 ) -> Iterator[PyTree]:
     """Shuffled batches, all of full size, with nothing dropped or padded.
 
@@ -21,7 +27,8 @@ def batches(
     Args:
         key: A random key.
         data: A pytree of arrays with examples along axis 0. It is held on the device.
-        batch_size: At most the number of examples.
+        batch_size: At most the number of examples. If `data` is a dictionary of terms with their own
+            examples, a dictionary of sizes, in which `None` takes a term whole.
         steps: How many batches to yield. By default the stream never ends.
         start: How many batches to skip, at no cost.
 
@@ -30,28 +37,133 @@ def batches(
         >>> print(jnp.bincount(jnp.concatenate(list(stream))))
         [2 2 2]
     """
-    data = on_device(data)
-    size = check_batch_size(data, batch_size)
+    if not isinstance(batch_size, dict):
+        check_count("batch_size", batch_size)
+    dataset = Dataset.of(data, batch_size)
+    start = int(start) if isinstance(start, jax.Array | np.ndarray) and start.dtype.kind in "iu" else start
     check_count("start", start, minimum=0)
     if steps is not None:
         check_count("steps", steps, minimum=0)
-    key_data = seed_of(key)
-    numbers = itertools.count(int(start)) if steps is None else range(start, start + steps)
-    return (cut_batch(key_data, data, *divmod(n * int(batch_size), size), batch_size) for n in numbers)
+    key_data, sizes = seed_of(key), dataset.sizes()
+
+    def batch(number: int) -> PyTree:
+        epoch, offset = _divmod(jax.tree.map(lambda size: np.array(number * size), dataset.batch_size), sizes)
+        return _batch(dataset.data, dataset.batch_size, Position(None, epoch, offset, key_data))  # type: ignore[arg-type]
+
+    return map(batch, itertools.islice(itertools.count(int(start)), steps))
 
 
-def on_device(tree: PyTree) -> PyTree:
-    """Copy the lists and NumPy arrays of a pytree to the device now, rather than at each call."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if hasattr(leaf, "dtype") else leaf, as_arrays(tree))
+class Dataset(NamedTuple):
+    """Arrays on the device, and the size of their batches: one, one for each term, or `None` for all."""
+
+    data: PyTree
+    batch_size: BatchSize
+
+    @classmethod
+    def of(cls, data: PyTree, batch_size: BatchSize) -> "Dataset":
+        """The checked arrays, copied to the device now rather than at each call."""
+        data = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf) if hasattr(leaf, "dtype") else leaf, _numbers(data)
+        )
+        if isinstance(batch_size, dict):
+            if not isinstance(data, dict) or data.keys() != batch_size.keys():
+                terms = list(data) if isinstance(data, dict) else "none"
+                raise ValueError(f"batch_size must name the terms of data, {terms}, got {list(batch_size)}")
+            for term, own in batch_size.items():
+                _check_batch_size(f"[{term!r}]", data[term], own)
+        else:
+            _check_batch_size("", data, batch_size)
+        return cls(data, jax.tree.map(int, batch_size))
+
+    def sizes(self) -> PyTree:
+        """The numbers of examples, shaped like `batch_size`."""
+        return self._by_term(lambda _, data: count_examples("data", data))
+
+    def steps_per_epoch(self) -> int:
+        steps = jax.tree.map(lambda size, own: -(-size // own), self.sizes(), self.batch_size)
+        return max(jax.tree.leaves(steps), default=1)
+
+    def batch(self, position: Position) -> PyTree:
+        if self.batch_size is None:
+            return self.data
+
+        def cut(batch_size: int, data: PyTree, epoch: Array, offset: Array) -> PyTree:
+            return _cut(position.key_data, data, epoch, offset, batch_size)  # type: ignore[arg-type]
+
+        batch = self._by_term(cut, position.epoch, position.offset)
+        if not isinstance(self.batch_size, dict):
+            return batch
+        return {term: self.data[term] if own is None else own for term, own in batch.items()}
+
+    def after(self, position: Position) -> Position:
+        """The position after one more batch."""
+        step, epoch, offset, key_data = position
+        if self.batch_size is None:
+            return Position(step + 1, epoch + 1, offset, key_data)
+        epochs, offset = _divmod(jax.tree.map(jnp.add, offset, self.batch_size), self.sizes())
+        return Position(step + 1, jax.tree.map(jnp.add, epoch, epochs), offset, key_data)
+
+    def _by_term(self, function: Any, *rest: PyTree) -> PyTree:
+        def call(batch_size: int | None, *args: Any) -> Any:
+            return None if batch_size is None else function(batch_size, *args)
+
+        return jax.tree.map(call, self.batch_size, self.data, *rest, is_leaf=lambda node: node is None)
 
 
-def check_batch_size(data: PyTree, batch_size: int) -> int:
-    """The number of examples, checked to fill a batch."""
-    check_count("batch_size", batch_size)
-    size = count_examples("data", data)
-    if batch_size > size:
-        raise ValueError(f"batch_size must be at most the {size} examples of data, got {batch_size}")
-    return size
+def is_stream(data: Any) -> bool:
+    """Whether `data` gives batches when iterated, rather than being arrays or a pytree of them."""
+    if hasattr(data, "__array__") or isinstance(data, str | bytes | Mapping):
+        return False
+    return isinstance(data, Iterable) and jax.tree_util.all_leaves([data])
+
+
+def from_stream(batch: PyTree) -> PyTree:
+    """A stream's batch as arrays. NumPy's are copied, since a loader may refill them while a step runs."""
+    leaves, structure = jax.tree.flatten(batch)
+    if not all(map(_needs_no_check, leaves)):
+        leaves, structure = jax.tree.flatten(_numbers(batch))
+        if others := [leaf for leaf in leaves if not (hasattr(leaf, "dtype") or isinstance(leaf, bool))]:
+            raise ValueError(f"data must yield pytrees of arrays, got one with a {type(others[0]).__name__}")
+    return jax.tree.unflatten(structure, [x if isinstance(x, jax.Array) else np.array(x) for x in leaves])
+
+
+def _needs_no_check(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray:
+        return leaf.itemsize <= 4 and leaf.dtype.kind in "biuf"
+    return isinstance(leaf, jax.Array)
+
+
+def _numbers(data: PyTree) -> PyTree:
+    if any(map(np.ma.is_masked, jax.tree.leaves(data))):
+        raise ValueError(
+            "data must have no masked entries, since only the objective knows how to leave them out; "
+            "fill them, and give them a weight of 0, as in (inputs, targets.filled(0), ~targets.mask)"
+        )
+    return as_data("data", data)
+
+
+def _check_batch_size(term: str, data: PyTree, batch_size: int | None) -> None:
+    if batch_size is None:
+        return
+    check_count(f"batch_size{term}", batch_size)
+    if isinstance(data, dict) and all(isinstance(own, tuple | list) for own in data.values()):
+        sizes = {name: count_examples(f"data[{name!r}]", own) for name, own in data.items()}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(
+                f"batch_size must be a dictionary with a size for each term of data, whose numbers of "
+                f"examples differ, {sizes}, got {batch_size}"
+            )
+    if batch_size > (size := count_examples(f"data{term}", data)):
+        raise ValueError(f"batch_size{term} must be at most the {size} examples of data, got {batch_size}")
+
+
+def _divmod(used: PyTree, sizes: PyTree) -> tuple[PyTree, PyTree]:
+    return jax.tree.map(operator.floordiv, used, sizes), jax.tree.map(operator.mod, used, sizes)
+
+
+@compiled("batch_size")
+def _batch(data: PyTree, batch_size: BatchSize, position: Position) -> PyTree:
+    return Dataset(data, batch_size).batch(position)
 
 
 def seed_of(key: Array | None) -> Array:
@@ -67,10 +179,7 @@ def stream_key(key_data: Array, stream: int, count: Array) -> Array:
     return jax.random.wrap_key_data(key_data ^ jnp.array([stream, count], jnp.uint32), impl="threefry2x32")
 
 
-@compiled("batch_size")
-def cut_batch(
-    key_data: Array, data: PyTree, epoch: Array | int, offset: Array | int, batch_size: int
-) -> PyTree:
+def _cut(key_data: Array, data: PyTree, epoch: Array, offset: Array, batch_size: int) -> PyTree:
     """The `batch_size` examples from `offset` on in that epoch's order, running on into the next epoch."""
     size = count_examples("data", data)
     places = jnp.asarray(offset, jnp.uint32) + jnp.arange(batch_size, dtype=jnp.uint32)

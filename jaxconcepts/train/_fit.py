@@ -1,13 +1,12 @@
-"""`fit`: starting, resuming, reporting on and finishing a run."""
+"""`fit`: its arguments, and its pauses for the progress bar and the callback."""
 
 import math
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -16,50 +15,22 @@ from jaxconcepts._core import (
     ArrayLike,
     AxisName,
     PyTree,
+    as_arrays,
     as_float_tree,
-    cast_like,
     check_count,
-    check_flag,
     check_like,
-    compiled,
     in_range,
     is_concrete,
+    is_tracing,
+    progress_bar,
 )
-from jaxconcepts.train._batches import check_batch_size, on_device, seed_of
-from jaxconcepts.train._loop import Run, advance
-from jaxconcepts.train._step import Position, State
+from jaxconcepts.train._batches import BatchSize, Dataset, is_stream, seed_of
+from jaxconcepts.train._loop import ArrayLoop, Loop, StreamLoop, firm
+from jaxconcepts.train._result import FitResult, Position
+from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point, Task, taking_extras
 
 _SECONDS_BETWEEN_UPDATES = 0.1
-
-
-class FitResult(NamedTuple):
-    """What `fit` returns, and what it resumes from.
-
-    Attributes:
-        params: The parameters after `steps` steps.
-        losses: Each step's loss on its batch, before its update. It has the length asked for, and is NaN
-            from `steps` on.
-        steps: The steps taken in this call.
-        converged: Whether the loss on all the data reached `target_loss`.
-        diverged: Whether a loss or an update that was not finite stopped the run.
-        model_state: The model's state, or `None`.
-        opt_state: The optimizer's state.
-        position: The place in the streams of batches and keys.
-    """
-
-    params: PyTree
-    losses: Array
-    steps: Array
-    converged: Array
-    diverged: Array
-    model_state: PyTree
-    opt_state: optax.OptState
-    position: Position
-
-    def _template_for(self, stored: dict[str, Any]) -> "FitResult":
-        """For `upgrade`: `losses` is as long as the stored run was."""
-        shape = np.shape(self.losses)[:-1] + np.shape(stored.get("losses", ()))[-1:]
-        return self._replace(losses=jax.ShapeDtypeStruct(shape, self.losses.dtype))  # type: ignore[arg-type]
+_LONGEST_STRIDE = 4096
 
 
 def fit(
@@ -68,29 +39,36 @@ def fit(
     optimizer: optax.GradientTransformation,
     data: PyTree,
     *,
-    steps: int,
-    batch_size: int | None = None,
+    steps: int | None,
+    batch_size: BatchSize = None,
     key: Array | None = None,
     target_loss: ArrayLike | None = None,
     model_state: PyTree = None,
     model_fn: Callable[..., Array] | None = None,
     progress: bool = False,
+    callback: Callable[[FitResult], Any] | None = None,
+    callback_every: int = 100,
     resume: FitResult | None = None,
     axis_name: AxisName = None,
 ) -> FitResult:
-    """Minimise an objective in one compiled loop. It works under `jit` and `vmap`, but not under `grad`.
+    """Minimise an objective, on arrays or on a stream of batches. The caller's arrays stay valid.
 
-    A loss or an update that is not finite ends the run at the last parameters whose loss was finite.
-    Outside `jit` and `vmap` a `RuntimeWarning` then names the step.
+    A loss, a gradient or an update that is not finite ends the run at the last parameters whose loss was
+    finite, and a `RuntimeWarning` names the step and says whether its batch was at fault. On arrays and
+    without a callback, `fit` also works under `jit` and `vmap`, where only the result tells. It has no
+    derivative.
 
     Args:
         objective: `(params, batch) -> loss` or, given a `model_state`,
-            `(params, batch, model_state, key) -> (loss, model_state)`.
+            `(params, batch, model_state, key) -> (loss, model_state)`. Either may return a pytree of metrics
+            as a further, last result.
         params: Where to start.
         optimizer: Any optax optimizer. Its `update` gets the extras `value`, `grad`, `value_fn` and `batch`.
-        data: A pytree with examples along axis 0, which may be sharded.
-        steps: The most steps to take in this call.
-        batch_size: `None` for all the data at each step, else the size of the `batches` to cut.
+        data: A pytree with examples along axis 0, which may be sharded. Or an iterator or a loader, which
+            gives each step its batch; the run ends if it does.
+        steps: The most steps to take in this call. For a stream, `None` is no limit.
+        batch_size: `None` for all the data at each step, else the size of the `batches` to cut. For several
+            terms, a dictionary of sizes.
         key: Shuffles the batches and gives each step a key. Without it, a step's key is `None`.
         target_loss: Stop once the objective on all the data is at most this. With mini-batches that is
             checked once an epoch and after the last step.
@@ -99,11 +77,14 @@ def fit(
         model_fn: `(params, inputs, model_state, key) -> outputs`. It is bound to each step's state and key
             and handed to `update` as `model_fn`, for the Fisher optimizers.
         progress: Show a tqdm bar. Under `jit` and `vmap` there is none.
+        callback: Gets the result so far, which it may keep or save. If it returns `True`, the run ends.
+        callback_every: The callback comes whenever `position.step` reaches a multiple of this.
         resume: An earlier result to go on from, exactly as the unbroken run would. Its parameters, model
-            state and seed take the place of `params`, `model_state` and `key`.
-        axis_name: Under `shard_map`, the mesh axis over which `data` is split. The devices' losses are
-            averaged, by their total weights if a batch is `(inputs, targets, weights)`. `batch_size` is
-            then per device, and each device gets step keys of its own.
+            state and seed take the place of `params`, `model_state` and `key`. A stream goes on from where
+            it stands, so start it at batch number `resume.position.step`.
+        axis_name: Under `shard_map`, the mesh axis over which `data` is split. The devices' losses and
+            metrics are averaged, by their total weights if a batch is `(inputs, targets, weights)`.
+            `batch_size` is then per device, and each device gets step keys of its own.
 
     Examples:
         >>> def objective(w, batch):
@@ -115,87 +96,112 @@ def fit(
         >>> print(result.converged, result.params.round(1))
         True [3. 4.]
     """
-    check_count("steps", steps, minimum=0)
-    check_flag("progress", progress)
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError(f"optimizer must be an optax GradientTransformation, got {optimizer!r}")
-    if target_loss is not None:
-        target_loss = in_range("target_loss", target_loss, -math.inf)
-    run = _start(params, model_state, key, resume, optimizer, steps)
-    data = on_device(data)
-    if batch_size is not None:
-        check_batch_size(data, batch_size)
-        if run.current.position.key_data is None:
+    if steps is not None or not is_stream(data):
+        check_count("steps", steps, minimum=0)
+    check_count("callback_every", callback_every)
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback must be a function of the result so far, got {callback!r}")
+    task = Task(objective, taking_extras(optimizer), model_fn, axis_name)
+    loop: Loop
+    if is_stream(data):
+        _check_stream(batch_size, target_loss)
+        start, opt_state = _start(params, model_state, key, resume, task, None)
+        loop = StreamLoop(task, start, opt_state, steps, iter(data))
+    else:
+        assert steps is not None
+        dataset = Dataset.of(data, batch_size)
+        start, opt_state = _start(params, model_state, key, resume, task, batch_size)
+        if batch_size is not None and start.position.key_data is None:
             raise ValueError("key must be a random key when a batch_size is given, got None")
+        target_loss = None if target_loss is None else in_range("target_loss", target_loss, -math.inf)
+        loop = ArrayLoop(task, start, opt_state, int(steps), dataset, target_loss)
 
-    def run_until(run: Run, stop: int) -> Run:
-        return advance(run, stop, data, target_loss, objective, optimizer, batch_size, model_fn, axis_name)
-
-    result = _finish(_with_progress(run_until, run, int(steps)) if progress else run_until(run, int(steps)))
+    _drive(loop, progress, callback, int(callback_every))
+    result = loop.result()
     if is_concrete(result.diverged) and result.diverged:
-        warnings.warn(
-            f"training diverged at step {int(result.position.step)}, which met or led to a value that is "
-            "not finite; the parameters are those from before that step",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        warnings.warn(_diagnosis(result, int(loop.run.status)), RuntimeWarning, stacklevel=2)
     return result
 
 
-@compiled("optimizer", "steps")
+def _check_stream(batch_size: BatchSize, target_loss: ArrayLike | None) -> None:
+    if is_tracing():
+        raise ValueError("data must be arrays under `jit`, got an iterator")
+    if batch_size is not None:
+        raise ValueError(f"batch_size must be None for an iterator, which gives batches, got {batch_size!r}")
+    if target_loss is not None:
+        raise ValueError(
+            "target_loss must be None for an iterator, whose data are never all at hand; "
+            "end the run from a callback"
+        )
+
+
 def _start(
     params: PyTree,
     model_state: PyTree,
     key: Array | None,
     resume: FitResult | None,
-    optimizer: optax.GradientTransformation,
-    steps: int,
-) -> Run:
-    params = jax.tree.map(cast_like, as_float_tree("params", params), params)
-    zero, no = jnp.zeros((), jnp.int32), jnp.array(False)
-    position = Position(zero, zero, zero, None if key is None else seed_of(key))
-    state = State(params, model_state, optimizer.init(_firm(params)), position)
-    if resume is not None:
-        if not isinstance(resume, FitResult):
-            raise ValueError(f"resume must be a result of `fit`, got {type(resume).__name__}")
-        check_like("resume.params", resume.params, "params", params)
-        check_like("resume.opt_state", resume.opt_state, "this optimizer's state", state.opt_state)
-        state = State(resume.params, resume.model_state, resume.opt_state, resume.position)
-    state = _firm(state)
-    precision = jnp.result_type(jnp.float32, *jax.tree.leaves(state.params))
-    return Run(state, state, state.position.step, jnp.full(steps, jnp.nan, precision), no, no)
+    task: Task,
+    batch_size: BatchSize,
+) -> tuple[Point, optax.OptState | None]:
+    """The first point and, on resuming, the optimizer's state."""
+    params = as_arrays(params)
+    jax.eval_shape(lambda: as_float_tree("params", params))
+    params = firm(jax.tree.map(lambda leaf: leaf if _is_floating(leaf) else leaf * 1.0, params))
+    zero = np.zeros((), np.int32)
+    counts = jax.tree.map(lambda _: zero, batch_size) if isinstance(batch_size, dict) else zero
+    if resume is None:
+        position = Position(zero, counts, counts, None if key is None else seed_of(key))  # type: ignore[arg-type]
+        return firm(Point(params, as_arrays(model_state), position)), None
+    if not isinstance(resume, FitResult):
+        raise ValueError(f"resume must be a result of `fit`, got {type(resume).__name__}")
+    point, opt_state = as_arrays(
+        (Point(resume.params, resume.model_state, resume.position), resume.opt_state)
+    )
+    check_like("resume.params", point.params, "params", params)
+    check_like("resume.position.epoch", point.position.epoch, "batch_size", counts)
+    expected = jax.eval_shape(lambda params: task.optimizer.init(params), params)
+    check_like("resume.opt_state", opt_state, "this optimizer's state", expected)
+    return firm((point, opt_state))
 
 
-def _firm(tree: PyTree) -> PyTree:
-    """Fix the types of Python numbers, which would make the loop trace its step a second time."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
+def _is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
 
 
-@compiled()
-def _finish(run: Run) -> FitResult:
-    losses = jnp.where(jnp.arange(len(run.losses)) < run.steps, run.losses, jnp.nan)
-    params, *rest = run.current
-    return FitResult(params, losses, run.steps, run.converged, run.diverged, *rest)
+def _drive(loop: Loop, progress: bool, callback: Callable[[FitResult], Any] | None, every: int) -> None:
+    """Run in stretches that end at each callback, and last about as long as the bar may stand still."""
+    steps = math.inf if loop.steps is None else loop.steps
+    first = int(loop.start.position.step) if callback and loop.is_visible() else 0
+    stride = 1 if progress and not is_tracing() else loop.steps or _LONGEST_STRIDE
+    with progress_bar(progress, loop.steps, "step") as show:
+        while loop.done < steps and not loop.ended:
+            before, began = loop.done, time.perf_counter()
+            until_callback = every - (first + before) % every if callback else stride
+            loop.advance(int(min(stride, steps - before, until_callback)))
+            if not loop.is_visible():
+                if callback:
+                    raise ValueError("callback must be None under `jit` and `vmap`, where a run cannot pause")
+                stride = int(steps)
+            elif progress and loop.done > before:
+                show(loop.done - before, loss=loop.records[-1][0].mean())
+                if time.perf_counter() - began < _SECONDS_BETWEEN_UPDATES:
+                    stride = min(2 * stride, _LONGEST_STRIDE)
+            if callback and not loop.ended and (first + loop.done) % every == 0:
+                answer = callback(loop.result())
+                loop.ended = bool(getattr(answer, "dtype", type(answer)) == bool and answer)  # noqa: E721
+                loop.disown()
 
 
-def _with_progress(run_until: Callable[[Run, int], Run], run: Run, steps: int) -> Run:
-    """Run one compiled program in stretches, each about as long as the bar may stand still."""
-    try:
-        from tqdm.auto import tqdm
-    except ImportError as error:
-        raise ImportError("progress=True needs tqdm: pip install 'jaxconcepts[progress]'") from error
-
-    run, stride = run_until(run, min(steps, 1)), 1
-    if not is_concrete(run.steps):
-        return run_until(run, steps)
-    done = int(run.steps)
-    with tqdm(total=steps, initial=done, unit="step") as bar:
-        while done < steps and run.running:
-            began = time.perf_counter()
-            run = run_until(run, min(done + stride, steps))
-            before, done = done, int(run.steps)
-            stride *= 2 if time.perf_counter() - began < _SECONDS_BETWEEN_UPDATES else 1
-            if done > before:
-                bar.set_postfix(loss=f"{np.asarray(run.losses)[before:done].mean():.4g}", refresh=False)
-                bar.update(done - before)
-    return run
+def _diagnosis(result: FitResult, status: int) -> str:
+    what = {BAD_LOSS: "a loss", BAD_GRADIENT: "a gradient", BAD_UPDATE: "an update"}[status]
+    step = int(result.position.step)
+    if result.bad_batch:
+        return (
+            f"training stopped at step {step}, whose batch is bad: even at the starting parameters it gives "
+            "a loss or a gradient that is not finite. Look for NaN, labels out of range, or inputs at which "
+            "the model has no derivative; the parameters are those from before that step"
+        )
+    return (
+        f"training diverged at step {step}, which met or led to {what} that is not finite; "
+        "the parameters are those from before that step"
+    )

@@ -1,120 +1,204 @@
-"""The compiled loop: steps until the end, the target, or a loss that is not finite."""
+"""The Python side of a run: calling its programs, keeping its history, and making a result of it."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxconcepts._core import Array, AxisName, PyTree, compiled, count_examples, freeze
-from jaxconcepts.train._step import State, Stepper
-
-_NEVER = 2**30
-
-
-class Run(NamedTuple):
-    """A call of `fit` in progress. `first` is the step at which it began."""
-
-    current: State
-    previous: State
-    first: Array
-    losses: Array
-    converged: Array
-    diverged: Array
-
-    @property
-    def steps(self) -> Array:
-        return self.current.position.step - self.first
-
-    @property
-    def running(self) -> Array:
-        return ~(self.converged | self.diverged)
+from jaxconcepts._core import Array, PyTree, is_concrete, is_tracing, pinned
+from jaxconcepts.train._batches import Dataset, from_stream
+from jaxconcepts.train._placement import mesh_of, renew, replicated
+from jaxconcepts.train._programs import conclude, stream_step, stretch
+from jaxconcepts.train._result import FitResult
+from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run, Task
 
 
-@compiled("objective", "optimizer", "batch_size", "model_fn", "axis_name")
-def advance(
-    run: Run,
-    stop: int,
-    data: PyTree,
-    target_loss: Array | float | None,
-    objective: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
-    batch_size: int | None,
-    model_fn: Callable[..., Array] | None,
-    axis_name: AxisName,
-) -> Run:
-    """Carry on until `run.steps` is `stop`. Where a run pauses has no effect on where it goes."""
-    stepper = Stepper(objective, optimizer, data, batch_size, model_fn, axis_name)
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(freeze(data))]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
-        return _advance(stepper, run, stop, target_loss)
+class Loop:
+    """A run from `start`. Without an `opt_state` the optimizer starts afresh.
 
-    # Without `jax.set_mesh`, JAX cannot say where the gradient of parameters that are on no mesh belongs.
-    def onto_mesh(leaf: Array) -> Array:
-        return jax.sharding.reshard(leaf, jax.typeof(leaf).sharding.spec)
+    Attributes:
+        done: The steps taken. Under `jit` and `vmap`, where Python cannot see a run stop, those asked for.
+        ended: Whether it is known that there will be no more.
+        records: The losses and metrics of those steps, in pieces.
+    """
 
-    with jax.sharding.use_abstract_mesh(mesh):
-        return _advance(stepper, jax.tree.map(onto_mesh, run), stop, target_loss)
+    def __init__(
+        self, task: Task, start: Point, opt_state: optax.OptState | None, steps: int | None, data: PyTree
+    ) -> None:
+        self.task, self.start, self.steps = task, start, steps
+        self.done, self.ended = 0, False
+        self.records: list[PyTree] = []
+        self.mesh = mesh_of((start, data))
+        # Outside `jit`, `init` lays out its state as the parameters are; within, it would be replicated.
+        opt_state = firm(task.optimizer.init(start.params)) if opt_state is None else opt_state
+        self.run = Run(start, start, opt_state, np.zeros((), np.int32))  # type: ignore[arg-type]
+        del opt_state
+        self.disown()
+        on_auto_axes = self.mesh is not None and self.mesh.are_all_axes_auto and self.is_visible()
+        self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.run) if on_auto_axes else None
 
+    def advance(self, count: int) -> None:
+        """Take up to `count` more steps."""
+        raise NotImplementedError
 
-def _advance(stepper: Stepper, run: Run, stop: int, target_loss: Array | float | None) -> Run:
-    data, batch_size = stepper.data, stepper.batch_size
+    def last_batches(self) -> Dataset | tuple[PyTree, PyTree]:
+        raise NotImplementedError
 
-    def step(run: Run) -> Run:
-        loss, following = stepper.step(run.current)
-        converged = run.converged
-        if batch_size is None and target_loss is not None:
-            converged = _reaches(loss, target_loss)
-        diverged = ~converged & ~(jnp.isfinite(loss) & _stays_finite(run.current.params, following.params))
-        current, previous = _select(
-            converged | diverged, (run.current, run.previous), (following, run.current)
-        )
-        losses = (
-            run.losses.at[run.steps].set(loss.astype(run.losses.dtype)) if run.losses.size else run.losses
-        )
-        return Run(current, previous, run.first, losses, converged, diverged)
+    def is_visible(self) -> bool:
+        return not is_tracing() and all(map(is_concrete, jax.tree.leaves(self.run)))
 
-    def steps_until(run: Run, end: Array | int) -> Run:
-        return jax.lax.while_loop(lambda run: run.running & (run.steps < end), step, run)
+    def disown(self) -> None:
+        """Go on with copies, so that the arrays which others may hold stay valid."""
+        if not is_tracing():
+            leaves, structure = jax.tree.flatten(self.run)
+            del self.run
+            renew(leaves, self.mesh)
+            self.run = jax.tree.unflatten(structure, leaves)
 
-    if target_loss is None:
-        run = steps_until(run, stop)
-    else:
-        # A pass over all the data once an epoch adds a fixed share to a step's cost, at any size.
-        period = _NEVER if batch_size is None else -(-count_examples("data", data) // batch_size)
+    def result(self) -> FitResult:
+        """The result so far. It shares the run's arrays, until `disown`."""
+        run, visible = self.run, self.is_visible()
+        read: Any = np.asarray if visible else jnp.asarray
+        status = read(run.status)
+        if visible and status < BAD_LOSS:
+            point, bad_batch = run.previous if status == REACHED else run.current, np.array(False)
+        else:
+            inquire = pinned(conclude, task=self.task, batches=self.last_batches())
+            point, bad_batch = inquire(run=run, start=self.start)
+        steps = read(point.position.step) - read(self.start.position.step)
+        losses, metrics = self._history(steps)
+        history = {"losses": losses, "metrics": metrics}
+        report = {"steps": steps, "converged": (status == CONVERGED) | (status == REACHED)}
+        report |= {"diverged": status >= BAD_LOSS, "bad_batch": bad_batch}
+        # An empty history stays with NumPy: as a template, Orbax then restores it at its stored length.
+        report |= history if self.steps != 0 else {}
+        if visible:
+            report = jax.tree.map(lambda leaf: replicated(np.asarray(leaf), self.mesh), report)
+        return FitResult(**history | report, **point._asdict(), opt_state=run.opt_state)
 
-        def on_target(state: State) -> Array:
-            return _reaches(stepper.loss(state.params, data, state), target_loss)
+    def _history(self, steps: Any) -> tuple[Any, PyTree]:
+        """The losses and the metrics at the length asked for, with NaN from `steps` on."""
+        xp: Any = jnp if isinstance(steps, jax.Array) else np
+        length = steps if self.steps is None else self.steps
+        dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(self.start.params))
+        self.records = [
+            jax.tree.map(lambda *rows: xp.concatenate(rows), *self.records or [(xp.zeros(0), None)])
+        ]
 
-        def stretch(carry: tuple[Run, Array]) -> tuple[Run, Array]:
-            run, check = carry
-            run = steps_until(run, jnp.minimum(check, stop))
-            due = run.running & ((run.steps == check) | (run.steps == len(run.losses)))
-            converged = jax.lax.cond(due, on_target, lambda _: run.converged, run.current)
-            return run._replace(converged=converged), check + period
+        def padded(rows: Any) -> Any:
+            rows = rows[:length].astype(dtype)
+            rows = xp.concatenate([rows, xp.zeros((length - len(rows), *rows.shape[1:]), dtype)])
+            return xp.where(xp.arange(length).reshape(-1, *[1] * (rows.ndim - 1)) < steps, rows, np.nan)
 
-        check = run.steps + -run.current.position.step % period
-        run, _ = jax.lax.while_loop(lambda c: c[0].running & (c[1] - period < stop), stretch, (run, check))
-
-    def last_sound(run: Run) -> State:
-        """The parameters that met a bad loss stay if only their batch was at fault."""
-        loss = stepper.loss(run.current.params, stepper.batch(run.previous), run.previous)
-        return _select(jnp.isfinite(loss), run.current, run.previous)
-
-    return run._replace(current=jax.lax.cond(run.diverged, last_sound, lambda run: run.current, run))
-
-
-def _reaches(loss: Array, target: Array | float) -> Array:
-    return jnp.isfinite(loss) & (loss <= target)
-
-
-def _stays_finite(old: PyTree, new: PyTree) -> Array:
-    """Whether no entry has left the finite numbers. A constant `-inf`, such as a mask, never was in them."""
-    sound = jax.tree.map(lambda a, b: jnp.all(jnp.isfinite(b) | (a == b)), old, new)
-    return jax.tree.reduce(jnp.logical_and, sound, jnp.array(True))
+        return jax.tree.map(padded, self.records[0])
 
 
-def _select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+class ArrayLoop(Loop):
+    """Many steps a call, on batches that the program cuts from arrays."""
+
+    def __init__(
+        self,
+        task: Task,
+        start: Point,
+        opt_state: optax.OptState | None,
+        steps: int,
+        dataset: Dataset,
+        target_loss: Array | float | None,
+    ) -> None:
+        super().__init__(task, start, opt_state, steps, dataset)
+        self.dataset = dataset
+        fixed = {"task": task, "dataset": dataset, "target_loss": target_loss, "shardings": self.shardings}
+        capacity = max(steps, 1) if is_tracing() else None
+        self.stretch = pinned(stretch, donate=["run"], capacity=capacity, **fixed)
+        self.last = start.position.step + np.int32(steps)
+        if steps == 0 and target_loss is not None:
+            self.advance(0)
+        elif steps == 0:  # A template needs the metrics' shapes, and no program.
+            rehearsal = functools.partial(stretch, count=0, last=0, capacity=1, **fixed)
+            shapes = jax.eval_shape(lambda run: rehearsal(run=run)[1], self.run)
+            self.records.append(jax.tree.map(lambda rows: np.zeros((0, *rows.shape[1:])), shapes))
+
+    def advance(self, count: int) -> None:
+        self.run, records = self.stretch(run=self.run, count=np.array(count, np.int32), last=self.last)
+        count = min(count, len(records[0]))
+        if self.is_visible():
+            records, status = jax.device_get((records, self.run.status))
+            if status != RUNNING:
+                point = self.run.current if status == CONVERGED else self.run.previous
+                self.ended, count = True, int(point.position.step) - int(self.start.position.step) - self.done
+        self.records.append(jax.tree.map(lambda rows: rows[:count], records))
+        self.done += count
+
+    def last_batches(self) -> Dataset:
+        return self.dataset
+
+
+class StreamLoop(Loop):
+    """One step a call, on batches from an iterator."""
+
+    def __init__(
+        self,
+        task: Task,
+        start: Point,
+        opt_state: optax.OptState | None,
+        steps: int | None,
+        stream: Iterator[Any],
+    ) -> None:
+        batches = map(from_stream, stream)
+        first = [] if steps == 0 else list(itertools.islice(batches, 1))
+        super().__init__(task, start, opt_state, steps, first)
+        self.batches, self.recent = itertools.chain(first, batches), first * 2
+        self.step = pinned(stream_step, donate=["spent"], task=task, shardings=self.shardings)
+
+    def advance(self, count: int) -> None:
+        # Each step is read only once the next is under way, so that the device never waits for Python.
+        rows: list[PyTree] = []
+        goal, unread = self.done + count, None
+        for batch in itertools.islice(self.batches, count):
+            current, previous, opt_state, status = self.run
+            point, opt_state, status, record = self.step(
+                current=current, spent=(previous, opt_state), status=status, batch=batch
+            )
+            self.run = Run(point, current, opt_state, status)
+            if unread and not self._read(*unread, rows):
+                self.run, unread = (
+                    Run(current, point, opt_state, status),
+                    None,
+                )  # It only swapped them.
+                break
+            unread = status, record, batch
+        if unread:
+            self._read(*unread, rows)
+        if rows:
+            self.records.append(jax.tree.map(lambda *column: np.array(column), *rows))
+        self.ended = self.done < goal
+
+    def last_batches(self) -> tuple[PyTree, PyTree]:
+        return self.recent[0], self.recent[1]
+
+    def _read(self, status: Array, record: PyTree, batch: PyTree, rows: list[PyTree]) -> bool:
+        """Note a step's outcome, and say whether it was taken."""
+        self.recent = [self.recent[1], batch]
+        try:
+            taken = np.asarray(status) == RUNNING
+        except jax.errors.TracerArrayConversionError:
+            raise ValueError("data must be arrays under `vmap`, got an iterator") from None
+        if taken:
+            rows.append(jax.tree.map(np.array, record))
+            self.done += 1
+        return taken
+
+
+def firm(tree: PyTree) -> PyTree:
+    """Arrays of fixed types: those of Python numbers would make the loop trace its step a second time."""
+
+    def convert(leaf: Any) -> Array:
+        leaf = jnp.asarray(leaf)
+        return jnp.asarray(leaf, leaf.dtype) if jax.typeof(leaf).weak_type else leaf
+
+    return jax.tree.map(convert, tree)

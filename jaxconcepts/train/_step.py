@@ -1,6 +1,7 @@
 """One step of training, and everything that it reads and writes."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,130 +13,223 @@ from jaxconcepts._core import (
     AxisName,
     PyTree,
     as_float,
+    as_float_tree,
     cast_like,
     check_like,
-    count_examples,
     freeze,
     psum,
     thaw,
 )
-from jaxconcepts.train._batches import cut_batch, stream_key
+from jaxconcepts.train._batches import stream_key
+from jaxconcepts.train._result import Position
+
+# A run's status. From `REACHED` on, a step was begun and given up.
+RUNNING, CONVERGED, REACHED, BAD_LOSS, BAD_GRADIENT, BAD_UPDATE = range(6)
 
 
-class Position(NamedTuple):
-    """How far a run has come, over all the calls that made it.
+class Point(NamedTuple):
+    """Where a run is, but for the optimizer's state."""
 
-    Attributes:
-        step: The steps taken.
-        epoch: The passes over the data completed.
-        offset: The examples used of the present epoch.
-        key_data: The seed of all shuffles and step keys, or `None` if the run has no key.
-    """
-
-    step: Array
-    epoch: Array
-    offset: Array
-    key_data: Array | None
-
-
-class State(NamedTuple):
     params: PyTree
     model_state: PyTree
-    opt_state: optax.OptState
     position: Position
 
 
-class Stepper:
-    """An objective, an optimizer and data, as functions of a `State`."""
+class Run(NamedTuple):
+    """A call of `fit` in progress.
 
-    def __init__(
-        self,
-        objective: Callable[..., Any],
-        optimizer: optax.GradientTransformation,
-        data: PyTree,
-        batch_size: int | None,
-        model_fn: Callable[..., Array] | None,
-        axis_name: AxisName,
-    ) -> None:
-        self.objective, self.model_fn = objective, model_fn
-        self.optimizer = optax.with_extra_args_support(optimizer)
-        self.data, self.batch_size, self.axis_name = data, batch_size, axis_name
+    Each step writes its point over `previous`, and the two change places. So after a step that was given up
+    `previous` is where it began, and after a `BAD_LOSS` `current` is the point before that.
+    """
+
+    current: Point
+    previous: Point
+    opt_state: optax.OptState
+    status: Array
+
+
+class Task(NamedTuple):
+    """The arguments of `fit` that every step uses."""
+
+    objective: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    model_fn: Callable[..., Array] | None
+    axis_name: AxisName
+
+
+def taking_extras(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """optax's `with_extra_args_support`, which would withhold the extras from `MultiSteps`."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError(f"optimizer must be an optax GradientTransformation, got {optimizer!r}")
+    if any(own.kind is own.VAR_KEYWORD for own in inspect.signature(optimizer.update).parameters.values()):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+class Stepper:
+    """A task as functions of a `Point` and a batch."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
         # Under `jit`, the step, line searches and checks all share one trace of the objective.
         self._evaluate = jax.jit(self._checked_objective)
 
-    def batch(self, state: State) -> PyTree:
-        if self.batch_size is None:
-            return self.data
-        _, epoch, offset, key_data = state.position
-        assert key_data is not None
-        return cut_batch(key_data, self.data, epoch, offset, self.batch_size)
+    def evaluate(self, point: Point, batch: PyTree) -> tuple[Array, tuple[PyTree, PyTree]]:
+        """The loss, and beside it the model's next state and the metrics."""
+        return self._evaluate(point.params, batch, point.model_state, self._key(point))
 
-    def loss(self, params: PyTree, batch: PyTree, state: State) -> Array:
-        """The objective at `params`, with the model state and the key of `state`."""
-        return self._evaluate(params, batch, state.model_state, self._key(state))[0]
+    def is_sound(self, point: Point, batch: PyTree) -> Array:
+        """Whether the loss and its gradient are finite."""
+        loss, pull_back, _ = self._linearized(point, batch)
+        return jnp.isfinite(loss) & _has_finite_sum(pull_back())
 
-    def step(self, state: State) -> tuple[Array, State]:
-        """The loss at `state`, and the state after it."""
-        batch, key, model_fn = self.batch(state), self._key(state), self.model_fn
+    def step(
+        self, run: Run, batch: PyTree, position: Position, target_loss: Array | float | None = None
+    ) -> tuple[Run, tuple[Array, PyTree]]:
+        """The run after a step that leads to `position`, and the step's loss and metrics."""
+        point, spare = run.current, run.previous
+        loss, pull_back, (model_state, metrics) = self._linearized(point, batch)
+        status = _unless(jnp.isfinite(loss), BAD_LOSS, run.status)
+        if target_loss is not None:
+            status = _unless(~(loss <= target_loss), REACHED, status)
+        moved = _keep_types("model_state", model_state, point.model_state), position
+        rest = select(status == RUNNING, moved, spare[1:])
+
+        # After a finite loss the previous parameters are not needed. With branches rather than `where`, XLA
+        # writes the gradient and then the new parameters over them, and updates the state in place.
+        grads = jax.lax.cond(status == RUNNING, lambda _: pull_back(), lambda same: same, spare.params)
+        if not _handles_bad_gradients(run.opt_state):
+            status = _unless(_has_finite_sum(grads), BAD_GRADIENT, status)
+
+        def update(grads: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+            extras = self._extras(point, batch) | {"value": loss, "grad": grads}
+            updates, new = self.task.optimizer.update(grads, opt_state, point.params, **extras)
+            return optax.apply_updates(point.params, updates), _keep_types(
+                "the optimizer's state", new, opt_state
+            )
+
+        params, opt_state = jax.lax.cond(status == RUNNING, update, lambda *same: same, grads, run.opt_state)
+        status = _unless(_stays_finite(point.params, params), BAD_UPDATE, status)
+        return Run(Point(params, *rest), point, opt_state, status), (loss, metrics)
+
+    def _linearized(self, point: Point, batch: PyTree) -> tuple[Array, Callable[[], PyTree], Any]:
+        loss, pull_back, aux = jax.vjp(
+            lambda params: self.evaluate(point._replace(params=params), batch), point.params, has_aux=True
+        )
+
+        def gradient() -> PyTree:
+            (grads,), axis_name = pull_back(jnp.ones_like(loss)), self.task.axis_name
+            # They differ between devices without `check_vma`.
+            return grads if axis_name is None else jax.lax.pmean(grads, axis_name)
+
+        return loss, gradient, aux
+
+    def _extras(self, point: Point, batch: PyTree) -> dict[str, Any]:
+        key = self._key(point)
 
         # optax's line searches refuse any extra that `value_fn` does not name.
         def value_fn(params: PyTree, batch: PyTree = batch, model_fn: Any = None) -> Array:
-            return self._evaluate(params, batch, state.model_state, key)[0]
+            return self._evaluate(params, batch, point.model_state, key)[0]
 
-        differentiated = jax.value_and_grad(self._evaluate, has_aux=True)
-        (loss, model_state), grads = differentiated(state.params, batch, state.model_state, key)
-        if self.axis_name is not None:
-            grads = jax.lax.pmean(grads, self.axis_name)  # They differ between devices without `check_vma`.
-        extras = {"value": loss, "grad": grads, "value_fn": value_fn, "batch": batch}
-        if model_fn is not None:
+        extras = {"value_fn": value_fn, "batch": batch}
+        if self.task.model_fn is not None:
             # Not a closure: the optimizer must see these arrays to move them off Explicit axes.
-            extras["model_fn"] = jax.tree_util.Partial(_call_bound, freeze(model_fn), state.model_state, key)
-        updates, opt_state = self.optimizer.update(grads, state.opt_state, state.params, **extras)
-        return loss, State(
-            optax.apply_updates(state.params, updates),
-            _keep_types("model_state", model_state, state.model_state),
-            _keep_types("the optimizer's state", opt_state, state.opt_state),
-            self._next(state.position),
-        )
+            def bound(model_fn: Any) -> Any:
+                return jax.tree_util.Partial(_call_bound, freeze(model_fn), point.model_state, key)
 
-    def _next(self, position: Position) -> Position:
-        step, epoch, offset, key_data = position
-        if self.batch_size is None:
-            return Position(step + 1, epoch + 1, offset, key_data)
-        epochs, offset = jnp.divmod(offset + self.batch_size, count_examples("data", self.data))
-        return Position(step + 1, epoch + epochs, offset, key_data)
+            terms = self.task.model_fn
+            extras["model_fn"] = (
+                {term: bound(own) for term, own in terms.items()} if isinstance(terms, dict) else bound(terms)
+            )
+        return extras
 
-    def _key(self, state: State) -> Array | None:
-        step, _, _, key_data = state.position
+    def _key(self, point: Point) -> Array | None:
+        (step, _, _, key_data), axis_name = point.position, self.task.axis_name
         if key_data is None:
             return None
         key = stream_key(key_data, 1, step)
-        return key if self.axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
+        return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
 
     def _checked_objective(
         self, params: PyTree, batch: PyTree, model_state: PyTree, key: Array | None
-    ) -> tuple[Array, PyTree]:
+    ) -> tuple[Array, tuple[PyTree, PyTree]]:
         if model_state is None:
-            loss = self.objective(params, batch)
+            results = self.task.objective(params, batch)
+            loss, *metrics = results if isinstance(results, tuple) else (results,)
+            if len(metrics) > 1:
+                raise ValueError(f"objective must return a loss or (loss, metrics), got {len(results)} parts")
         else:
-            pair = self.objective(params, batch, model_state, key)
-            if not isinstance(pair, tuple) or len(pair) != 2:
-                raise ValueError("objective must return (loss, model_state), since a model_state was given")
-            loss, model_state = pair
-        if isinstance(loss, tuple) or jnp.shape(loss) != ():
-            got = "a tuple, which needs a model_state" if isinstance(loss, tuple) else f"shape {loss.shape}"
+            results = self.task.objective(params, batch, model_state, key)
+            if not isinstance(results, tuple) or len(results) not in (2, 3):
+                raise ValueError(
+                    "objective must return (loss, model_state) or (loss, model_state, metrics), "
+                    "since a model_state was given"
+                )
+            loss, model_state, *metrics = results
+        if getattr(loss, "shape", None) != () and not isinstance(loss, int | float):
+            got = f"shape {loss.shape}" if hasattr(loss, "shape") else type(loss).__name__
             raise ValueError(f"objective must return a scalar loss, got {got}")
-        return self._over_devices(as_float("the objective's loss", loss), batch), model_state
+        record = as_float("the objective's loss", loss), as_float_tree("metrics", (*metrics, None)[0])
+        if self.task.axis_name is not None:
+            record = _mean_over_devices(record, batch, self.task.axis_name)
+        return record[0], (model_state, record[1])
 
-    def _over_devices(self, loss: Array, batch: PyTree) -> Array:
-        """The mean of the devices' losses, each counted by the weight of its batch."""
-        if self.axis_name is None:
-            return loss
-        weighted = isinstance(batch, tuple | list) and len(batch) == 3 and batch[2] is not None
-        weight = jnp.sum(as_float("weights", batch[2] if weighted else 1)).astype(loss.dtype)
-        total = psum(weight, self.axis_name)
-        share = jnp.where(total == 0, 1 / psum(1, self.axis_name), weight / total)
-        return psum(share * loss, self.axis_name)
+
+def select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def _unless(fine: Array, fault: int, status: Array) -> Array:
+    """The first fault stands."""
+    return jnp.where((status == RUNNING) & ~fine, fault, status)
+
+
+def _has_finite_sum(tree: PyTree) -> Array:
+    """A NaN or an infinity shows in the sum, which XLA forms several times as fast as `all(isfinite)`."""
+    return jnp.isfinite(sum(jnp.sum(as_float("params", leaf)) for leaf in jax.tree.leaves(tree)))
+
+
+def _stays_finite(old: PyTree, new: PyTree) -> Array:
+    """Whether no entry has left the finite numbers. A constant `-inf`, such as a mask, never was in them."""
+
+    def by_entry() -> Array:
+        sound = jax.tree.map(lambda a, b: jnp.all(jnp.isfinite(b) | (a == b)), old, new)
+        return jax.tree.reduce(jnp.logical_and, sound, jnp.array(True))
+
+    quick = _has_finite_sum(new)
+    return jax.lax.cond(quick, lambda: quick, by_entry)
+
+
+def _handles_bad_gradients(opt_state: optax.OptState) -> bool:
+    """Whether the user has asked optax to skip them, as training in float16 does."""
+
+    def asks(node: Any) -> bool:
+        if isinstance(node, optax.MultiStepsState) and node.skip_state:
+            return True
+        return isinstance(node, optax.ApplyIfFiniteState | optax.ZeroNansState)
+
+    return any(map(asks, jax.tree.leaves(opt_state, is_leaf=asks)))
+
+
+def _mean_over_devices(record: tuple[Array, PyTree], batch: PyTree, axis_name: AxisName) -> PyTree:
+    """The mean of the devices' losses and metrics, each counted by the weight of its batch."""
+
+    def weights_of(batch: PyTree) -> PyTree:
+        return batch[2] if isinstance(batch, tuple | list) and len(batch) == 3 else None
+
+    terms = batch.values() if isinstance(batch, Mapping) else [batch]
+    weights = jax.tree.leaves([weights_of(term) for term in terms])
+    if len(weights) > 1 or (weights and len(terms) > 1):
+        if jax.typeof(record[0]).manual_axis_type.varying:
+            raise ValueError(
+                "objective must pass axis_name to its risk when several terms or outputs have weights, "
+                "since no one weight then stands for a device"
+            )
+        weights = []
+    weight = jnp.sum(as_float("weights", weights[0] if weights else 1))
+    total = psum(weight, axis_name)
+    share = jnp.where(total == 0, 1 / psum(1, axis_name), weight / total)
+    return psum(jax.tree.map(lambda leaf: share.astype(leaf.dtype) * leaf, record), axis_name)
 
 
 def _keep_types(name: str, new: PyTree, old: PyTree) -> PyTree:

@@ -106,7 +106,7 @@ def test_arrays_of_a_dropped_function_are_freed():
 
 
 def test_oldest_program_is_dropped(monkeypatch, caplog):
-    monkeypatch.setattr(_programs, "_programs", _programs._Cache(2))
+    monkeypatch.setattr(_programs, "_programs", _programs.Cache(2))
 
     def call(power):
         return compilations(lambda: in_a_loop(lambda row: row**power, X), caplog)

@@ -45,6 +45,7 @@ def test_rows_stay_together_with_any_kind_of_key():
     ("data", "batch_size", "message"),
     [
         (np.ones(3), 4, "at most the 3"),
+        (2**31 + np.arange(3), 1, "integers that fit 32 bits"),
         (np.ones(3), 0, "batch_size"),
         ((np.ones(3), np.ones(2)), 1, "same number"),
     ],

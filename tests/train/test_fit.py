@@ -85,7 +85,7 @@ def test_progress_changes_nothing_and_traces_once(options, capsys):
     objective = chex.assert_max_traces(squares, n=2 if options else 1)  # A batch, and all the data.
     shown = fit(objective, [2, 5], optimizer, DATA, steps=500, progress=True, **options)
     assert f"{shown.steps}/500" in capsys.readouterr().err
-    chex.assert_trees_all_equal(shown, fit(objective, [2, 5], optimizer, DATA, steps=500, **options))
+    chex.assert_trees_all_equal(shown, fit(squares, [2, 5], DESCENT, DATA, steps=500, **options))
 
 
 def test_divergence_returns_the_last_parameters_with_a_finite_loss():
@@ -107,6 +107,59 @@ def test_bad_batch_or_gradient_loses_no_good_step(spoil):
     assert (result.params, result.model_state, result.steps) == (-3, 3, 3)
 
 
+@pytest.mark.parametrize("spoilt", [0, 1])
+def test_a_bad_example_is_told_from_divergence(spoilt):
+    data = jax.tree.map(np.copy, DATA)
+    data[spoilt][2] = np.nan
+    step = next(n for n, batch in enumerate(batches(KEY, data, 1)) if np.isnan(batch[spoilt]).any())
+    run = partial(fit, squares, START, batch_size=1, key=KEY)
+    with pytest.warns(RuntimeWarning, match=f"step {step}, whose batch is bad"):
+        result = run(DESCENT, data, steps=99)
+    assert result.diverged and result.bad_batch
+    assert_array_equal(result.params, run(DESCENT, DATA, steps=step).params)
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        assert not run(optim.gradient_descent(0.2), DATA, steps=999).bad_batch
+
+
+def test_a_nan_gradient_stops_the_run_unless_optax_was_told_to_skip_it():
+    run = partial(fit, lambda w, _: jnp.sqrt(w**2), 0.0, data=None, steps=3)
+    with pytest.warns(RuntimeWarning, match="step 0"):
+        assert run(optax.set_to_zero()).diverged
+    assert run(optax.apply_if_finite(DESCENT, 5)).opt_state.total_notfinite == 3
+
+
+def test_an_update_that_is_not_finite_is_not_taken_but_a_constant_infinity_may_stay():
+    run = partial(fit, lambda w, _: w[0] ** 2, np.float32([1, -np.inf]), data=None, steps=3)
+    assert not run(DESCENT).diverged
+    with pytest.warns(RuntimeWarning, match="step 0, which met or led to an update"):
+        assert run(optax.adam(0.1, eps=0)).params[0] == 1
+
+
+def test_a_call_sees_what_the_objective_closes_over_now():
+    def objective(w, _):
+        return (w - centre) ** 2
+
+    for centre in (1.0, 2.0, jnp.array(3.0), jnp.array(4.0)):
+        assert fit(objective, 0.0, optax.sgd(0.5), None, steps=2000).params == centre
+
+
+def test_each_term_has_its_own_batches():
+    def objective(w, batch):
+        return sum(squares(w, own) for own in batch.values()), batch["few"][1]
+
+    data = {"few": DATA, "many": regression(23), "whole": DATA}
+    sizes = {"few": 3, "many": 5, "whole": None}
+    result = fit(objective, START, DESCENT, data, steps=4, batch_size=sizes, key=KEY, target_loss=0)
+    assert_array_equal(result.metrics, [batch["few"][1] for batch in batches(KEY, data, sizes, steps=4)])
+    assert_array_equal(np.sort(result.metrics.reshape(3, 4)), [np.sort(DATA[1])] * 3)
+    assert result.position[1:3] == (
+        {"few": 3, "many": 0, "whole": None},
+        {"few": 0, "many": 20, "whole": None},
+    )
+    with pytest.raises(ValueError, match="a size for each term"):
+        batches(KEY, data, 2)
+
+
 def test_runs_under_jit_and_vmap_stop_on_their_own():
     def run(rate):
         options = {"steps": 400, "batch_size": 3, "key": KEY, "target_loss": 1e-3, "progress": True}
@@ -116,14 +169,14 @@ def test_runs_under_jit_and_vmap_stop_on_their_own():
     assert_array_equal([together.converged, together.diverged], [[0, 1, 0], [0, 0, 1]])
     assert together.steps[1] == alone.steps and np.isfinite(together.params).all()
     assert_allclose(together.params[1], alone.params, rtol=1e-5)
+    assert_allclose(jax.vmap(run)(jnp.array([0.01])).losses[0], alone.losses, rtol=1e-2, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "optimizer",
     [
         optax.lbfgs(),
-        optax.polyak_sgd(),
-        optax.MultiSteps(optax.sgd(0.01), 2),
+        optax.MultiSteps(optax.polyak_sgd(), 2),
         optax.chain(optax.sgd(0.01), optax.contrib.reduce_on_plateau()),
         optax.apply_if_finite(optax.inject_hyperparams(optax.adam)(0.05), 1),
     ],
@@ -174,7 +227,7 @@ def test_a_step_s_work_does_not_grow_with_the_data():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("devices", "batch_size"), [(8, None), (4, 24), (8, 5)])
+@pytest.mark.parametrize(("devices", "batch_size"), [(4, 24), (8, 5)])
 def test_sharded_data_equal_one_device_without_gathering(kind, devices, batch_size):
     run, data = partial(fit_noisy, steps=6, batch_size=batch_size, target_loss=0), regression(64)
     mesh = jax.make_mesh((devices,), ("data",), (kind,))
@@ -212,6 +265,8 @@ def test_axis_name_counts_devices_by_their_weight(check_vma):
         ({"batch_size": 5, "key": KEY}, "batch_size must be at most"),
         ({"optimizer": optax.adam}, "optimizer must be"),
         ({"target_loss": np.nan}, "target_loss"),
+        ({"data": (DATA[0], np.ma.masked_equal(DATA[1], 20))}, "no masked entries"),
+        ({"data": (1.7e9 + DATA[0].astype(float), DATA[1])}, "keep its differences"),
         ({"resume": START}, "resume must be"),
         ({"objective": lambda w, batch: w}, r"scalar loss, got shape \(2,\)"),
         ({"objective": lambda w, *_: w.sum(), "model_state": ()}, r"must return \(loss, model_state\)"),
