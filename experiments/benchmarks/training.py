@@ -23,12 +23,14 @@ ADAM, CATEGORICAL = optax.adam(1e-4), jc.likelihoods.categorical()
 
 
 def mlp(sizes: list[int], examples: int) -> tuple[Callable[..., Any], Any, Any]:
-    rng = np.random.default_rng(0)
-    params = [
-        jnp.asarray(rng.standard_normal(shape, "f") / shape[0] ** 0.5) for shape in itertools.pairwise(sizes)
-    ]
-    batch = rng.standard_normal((examples, sizes[0]), "f"), rng.integers(0, sizes[-1], examples, "i")
-    return lambda params, x: functools.reduce(lambda x, w: jnp.tanh(x) @ w, params, x), params, batch
+    batch = np.asarray(models.random_inputs(examples, sizes[0])), np.arange(examples, dtype="i") % sizes[-1]
+    return models.mlp, models.mlp_layers(*sizes), batch
+
+
+def transformer() -> tuple[Callable[..., Any], Any, Any]:
+    network, tokens = models.Transformer(1000, 128), np.random.default_rng(0).integers(0, 1000, (16, 65), "i")
+    batch = tokens[:, :-1], tokens[:, 1:]
+    return network.apply, jax.jit(network.init)(jax.random.key(0), batch[0]), batch
 
 
 def by_hand(objective: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,7 +78,7 @@ def peak(kind: str) -> None:
     """The most resident memory of a run over the parameters' bytes, the caller's parameters included."""
     model, params, batch = mlp([3072] * 9, 8)
     objective = functools.partial(jc.risk.nll, model, CATEGORICAL)
-    loop, size = by_hand(objective), sum(leaf.nbytes for leaf in params) / 2**20
+    loop, size = by_hand(objective), sum(leaf.nbytes for leaf in jax.tree.leaves(params)) / 2**20
     run = {
         "hand": lambda: loop(params, itertools.repeat(batch, 4))[0],
         "stream": lambda: jc.train.fit(objective, params, ADAM, itertools.repeat(batch), steps=4).params,
@@ -117,7 +119,7 @@ def speeds() -> None:
     speed("16-32-10, 32 examples", mlp([16, 32, 10], 32), 5000)
     speed("784-256-128-10, 128", mlp([784, 256, 128, 10], 128), 500)
     speed("six layers of 768, 32", mlp([768] * 7, 32), 50)
-    speed("transformer", models.transformer_problem(), 20)
+    speed("transformer, 16 × 64 tokens", transformer(), 20)
 
 
 def peaks() -> None:

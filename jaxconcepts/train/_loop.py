@@ -66,7 +66,7 @@ class Loop:
         read: Any = np.asarray if visible else jnp.asarray
         status = read(run.status)
         if visible and status < BAD_LOSS:
-            point, bad_batch = run.previous if status == REACHED else run.current, np.array(False)
+            point, bad_batch = run.previous if status == REACHED else run.current, read(False)
         else:
             inquire = pinned(conclude, task=self.task, batches=self.last_batches())
             point, bad_batch = inquire(run=run, start=self.start)
