@@ -11,13 +11,11 @@ from jaxconcepts._core._types import Array, ArrayLike, AxisName, Batch, PyTree, 
 
 
 def unpack(batch: Batch) -> tuple[PyTree, Any, Any]:
-    """Inputs, targets and weights (`None` if absent), checked to hold the same number of examples."""
+    """Inputs, targets and weights, which are `None` if absent."""
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         got = f"{len(batch)} parts" if isinstance(batch, tuple | list) else type(batch).__name__
         raise ValueError(f"batch must be a tuple (inputs, targets) or (inputs, targets, weights), got {got}")
     inputs, targets, weights = (*batch, None)[:3]
-    targets, weights = (jnp.asarray(part) if isinstance(part, list) else part for part in (targets, weights))
-    count_examples("batch", (inputs, targets, weights if getattr(weights, "ndim", 0) else None))
     return inputs, targets, weights
 
 
@@ -51,6 +49,12 @@ def align(array: Array, ndim: int) -> Array:
     return jnp.expand_dims(array, tuple(range(array.ndim, ndim)))
 
 
+def weighted(weights: Array, values: Array) -> Array:
+    """Each observation's values times its weight. A zero weight removes even NaN."""
+    weights = align(weights, values.ndim).astype(values.dtype)
+    return weights * jnp.where(weights == 0, 0, values)
+
+
 def live_examples(weights: Array) -> Array:
     """Which examples have any weight."""
     return jnp.any(weights != 0, axis=tuple(range(1, weights.ndim)))
@@ -78,7 +82,7 @@ def stand_in(inputs: PyTree, live: Array, axis_name: AxisName = None) -> PyTree:
     return jax.lax.stop_gradient(jax.tree.map(pick, inputs))
 
 
-def harmless(inputs: PyTree, live: Array, substitute: PyTree | None = None) -> PyTree:
+def replace_padding(inputs: PyTree, live: Array, substitute: PyTree | None = None) -> PyTree:
     """Replace the inputs of examples that are not `live`, whose NaN would survive a zero cotangent.
 
     Boolean leaves and keys are kept: they cannot be NaN, and may be the mask of a batch norm.

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxconcepts._core._inputs import is_key
+from jaxconcepts._core._inputs import is_concrete, is_key
 from jaxconcepts._core._types import Array, ArrayLike, PyTree, Shape
 from jaxconcepts._core.numerics import nan_unless
 
@@ -27,7 +28,6 @@ def as_float_tree(name: str, tree: PyTree) -> PyTree:
     """`as_float` of every leaf."""
 
     def convert(path: Any, leaf: Any) -> Array:
-
         if is_key(leaf) or not (isinstance(leaf, numbers.Number) or hasattr(leaf, "dtype")):
             got = "a random key" if is_key(leaf) else type(leaf).__name__
             raise ValueError(
@@ -67,6 +67,12 @@ def check_like(name: str, tree: PyTree, reference_name: str, reference: PyTree) 
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be a static True or False, got {value!r}")
+
+
+def refuse_if(fault: ArrayLike, message: str) -> None:
+    """Raise if the fault is known now. Under `jit` it is not, and the caller's result must be NaN."""
+    if is_concrete(fault) and np.any(fault):
+        raise ValueError(message)
 
 
 def spread(name: str, array: Array, shape: Shape) -> Array:

@@ -148,7 +148,8 @@ def _map_over_objects(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
 
 def _is_foreign_likelihood(node: Any) -> bool:
     """Its methods may close over anything, even if it is a pytree."""
-    return hasattr(node, "nll") and not type(node).__module__.startswith("jaxconcepts.")
+    is_own = type(node).__module__.startswith("jaxconcepts.") and not getattr(node, "holds_user_code", False)
+    return hasattr(node, "nll") and not is_own
 
 
 def _call(function: Callable[..., R], arguments: dict[str, Any]) -> R:

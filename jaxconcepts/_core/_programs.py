@@ -19,7 +19,14 @@ from jax.extend.core import set_current_trace, take_current_trace
 from jaxconcepts._core._inputs import is_concrete
 from jaxconcepts._core._static import Skeleton, Static, partition
 from jaxconcepts._core._types import PyTree
-from jaxconcepts._core.jaxprs import Traced, fingerprint, interpret, same_constant, trace_types
+from jaxconcepts._core.jaxprs import (
+    Traced,
+    fingerprint,
+    interpret,
+    same_constant,
+    trace_abstract,
+    trace_types,
+)
 
 MAX_PROGRAMS = 32
 """A training loop's program takes some 230 memory maps, and Linux allows a process 65,530."""
@@ -207,8 +214,7 @@ def _trace(
 
         return function(**_restored(skeleton.filled(arrays), recorded))
 
-    flat = Skeleton(jax.tree.structure(([0] * len(types),)), (None,) * len(types))
-    return trace_types(run, flat, types)
+    return trace_abstract(run, list(types))
 
 
 def _restored(arguments: PyTree, call: Callable[..., Any]) -> PyTree:

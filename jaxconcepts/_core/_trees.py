@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxconcepts._core._inputs import as_arrays, is_concrete
 from jaxconcepts._core._types import Array, PyTree
 from jaxconcepts._core.numerics import nonzero
 
@@ -45,6 +46,23 @@ def broadcast_mask(mask: Any, params: PyTree) -> PyTree:
     except ValueError as error:
         expected, got = jax.tree.structure(params), jax.tree.structure(mask)
         raise ValueError(f"mask must be a prefix of the parameters, {expected}, got {got}") from error
+
+
+def static_mask(mask: Any, params: PyTree) -> PyTree:
+    """`broadcast_mask` in Python booleans, for a mask that decides which leaves there are."""
+    if mask is None:
+        return None
+
+    def fixed(flag: Any) -> bool:
+        if jnp.shape(flag) or not is_concrete(flag):
+            raise ValueError(f"mask must hold a static True or False for each leaf, got {flag!r}")
+        return bool(flag)
+
+    return jax.tree.map(fixed, broadcast_mask(mask, as_arrays(params)))
+
+
+def is_none(node: Any) -> bool:
+    return node is None
 
 
 def where_masked(mask: Any, chosen: PyTree, otherwise: PyTree = None) -> PyTree:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 from jaxconcepts._core._inputs import is_concrete, is_key
 from jaxconcepts._core._static import Skeleton, Static, partition
@@ -21,6 +21,7 @@ Rule: TypeAlias = Callable[[int, JaxprEqn, list[Any]], Sequence[Any]]
 
 CUSTOM_RULES = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
 
+_KERNELS = "scatter", "pallas_call"  # Their bodies work on pieces, and do not show the sizes.
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _fingerprints: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
@@ -28,6 +29,42 @@ _fingerprints: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDicti
 def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr, closed or not, and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def checkpoint_options(eqn: JaxprEqn) -> dict[str, Any] | None:
+    """The keywords of `jax.checkpoint` if the equation is a call of it, with `jax_remat3` or without."""
+    params = _unboxed(eqn)
+    if eqn.primitive is not primitives.remat_p and params is eqn.params:
+        return None
+    return {"policy": params["policy"], "prevent_cse": params.get("prevent_cse", True) is not False}
+
+
+def is_call(eqn: JaxprEqn) -> bool:
+    """Whether its body can be inlined. One with a custom derivative cannot: it would lose its rule."""
+    return eqn.primitive is primitives.jit_p or checkpoint_options(eqn) is not None
+
+
+def bodies(eqn: JaxprEqn) -> list[tuple[Jaxpr, list[Any]]]:
+    """The jaxprs that the equation holds, each with its constants."""
+    values = (value if isinstance(value, tuple) else (value,) for value in _unboxed(eqn).values())
+    return [opened(item) for items in values for item in items if isinstance(item, Jaxpr | ClosedJaxpr)]
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants and carries. All others have lost an axis inside."""
+
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    ((jaxpr, _),) = bodies(eqn)
+    carries = unstacked(eqn.outvars, jaxpr.outvars)
+    return unstacked(eqn.invars, jaxpr.invars) - carries, carries
+
+
+def _unboxed(eqn: JaxprEqn) -> dict[str, Any]:
+    """The equation's parameters. Under `jax_remat3` a checkpoint keeps them in an object of its own."""
+    boxes = [value for value in eqn.params.values() if type(value).__name__ == "RematTraced"]
+    return boxes[0].params if boxes else eqn.params
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
@@ -53,15 +90,15 @@ def interpret(
     return read(jaxpr.outvars)
 
 
-def leaf_equations(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+def leaf_equations(eqns: Sequence[JaxprEqn], repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
     """Every equation that holds no other, with how often the scans around it run it."""
-    for eqn in jaxpr.eqns:
-        inner = list(jaxprs_in_params(eqn.params))
+    for eqn in eqns:
+        inner = [] if eqn.primitive.name.startswith(_KERNELS) else bodies(eqn)
         if not inner:
             yield eqn, repeats
         length = eqn.params["length"] if eqn.primitive is primitives.scan_p else 1
-        for sub in inner:
-            yield from leaf_equations(sub, repeats * length)
+        for body, _ in inner:
+            yield from leaf_equations(body.eqns, repeats * length)
 
 
 @jax.tree_util.register_dataclass
@@ -81,6 +118,12 @@ def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
     """`function` on arrays with the types of those in `args`."""
     arrays, skeleton = partition(args)
     return trace_types(function, skeleton, list(map(jax.typeof, arrays)))
+
+
+def trace_abstract(function: Callable[..., PyTree], *types: PyTree) -> Traced:
+    """`function` on arguments whose leaves are all arrays of these types, as `jax.typeof` gives them."""
+    leaves, treedef = jax.tree.flatten(types)
+    return trace_types(function, Skeleton(treedef, (None,) * len(leaves)), leaves)
 
 
 def trace_types(function: Callable[..., PyTree], skeleton: Skeleton, types: Sequence[Any]) -> Traced:
@@ -157,7 +200,7 @@ def _parameters(eqn: JaxprEqn, rules: bool) -> Hashable:
         return tuple(map(key, value)) if isinstance(value, tuple | list) else Static(value)
 
     if eqn.primitive not in CUSTOM_RULES:
-        return tuple((name, key(value)) for name, value in eqn.params.items())
+        return tuple((name, key(value)) for name, value in _unboxed(eqn).items())
     # The rule is a function that JAX has yet to call, made anew at each trace.
     primal = eqn.params["call_jaxpr"]
     source = opened(primal)[0].debug_info.func_src_info or ""

@@ -1,20 +1,30 @@
 """Fisher information, of a density or of a model with a likelihood."""
 
-from jaxconcepts.fisher._dense import Dense
+from jaxconcepts.fisher import estimators as estimators
+from jaxconcepts.fisher._accumulate import STRUCTURES as STRUCTURES
+from jaxconcepts.fisher._accumulate import accumulate
 from jaxconcepts.fisher._density import expected_information, observed_information, per_sample_scores, score
-from jaxconcepts.fisher._diagonal import Diagonal
-from jaxconcepts.fisher._eigenpairs import eigenpairs
-from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import Matrix, StoredMatrix
-from jaxconcepts.fisher._merge import accumulate, merge
-from jaxconcepts.fisher._models import dense, diagonal, ekfac, explain, kfac, operator
-from jaxconcepts.fisher._operator import Operator
+from jaxconcepts.fisher._explain import explain
+from jaxconcepts.fisher._models import dense, diagonal, ekfac, kfac, low_rank, operator
+from jaxconcepts.matrices import (
+    Dense,
+    Diagonal,
+    EigenKronecker,
+    Kronecker,
+    LowRank,
+    Matrix,
+    Operator,
+    StoredMatrix,
+    eigenpairs,
+    merge,
+)
 
 __all__ = [
     "Dense",
     "Diagonal",
     "EigenKronecker",
     "Kronecker",
+    "LowRank",
     "Matrix",
     "Operator",
     "StoredMatrix",
@@ -26,6 +36,7 @@ __all__ = [
     "expected_information",
     "explain",
     "kfac",
+    "low_rank",
     "merge",
     "observed_information",
     "operator",

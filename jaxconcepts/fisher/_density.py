@@ -15,20 +15,19 @@ from jaxconcepts._core import (
     PyTree,
     as_float,
     as_float_tree,
+    chunk_entries,
     count_examples,
     divide,
     expand_weights,
-    harmless,
     precise,
     psum,
+    replace_padding,
     stand_in,
     sum_over_chunks,
     varying_like,
     with_auto_axes,
 )
-from jaxconcepts.fisher._dense import Dense
-from jaxconcepts.fisher._matrix import check_dense_size
-from jaxconcepts.fisher._sweep import CHUNK_ENTRIES
+from jaxconcepts.matrices import Dense, check_dense_size
 
 LogProb: TypeAlias = Callable[[PyTree, PyTree], Array]
 
@@ -155,11 +154,11 @@ def _mean_matrix(
 
         def of_chunk(chunk: tuple[PyTree, Array], fresh: Array) -> Array:
             samples, weights = chunk
-            samples = harmless(samples, weights != 0, substitute)
+            samples = replace_padding(samples, weights != 0, substitute)
             return total(flat_log_prob, flat, samples, jnp.where(fresh, weights, 0))
 
         sample_size = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(samples))
-        chunk_size = CHUNK_ENTRIES // (16 * max(flat.size * sample_size, 1))
+        chunk_size = chunk_entries() // (16 * max(flat.size * sample_size, 1))
         entries = sum_over_chunks(of_chunk, (samples, weights), chunk_size)
         entries, weight = psum((entries, jnp.sum(weights)), axis_name)
         entries = jnp.where(weight == 0, 0, divide(entries + entries.T, 2 * weight))

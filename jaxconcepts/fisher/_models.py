@@ -1,10 +1,8 @@
 """The Fisher information of a model, in each structure."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-import jax
-import jax.numpy as jnp
+from typing import Any, NamedTuple
 
 from jaxconcepts._core import (
     Array,
@@ -12,27 +10,20 @@ from jaxconcepts._core import (
     Batch,
     Model,
     PyTree,
-    as_arrays,
-    count_examples,
-    freeze,
-    is_concrete,
+    check_count,
+    check_flag,
     precise,
-    thaw,
+    refuse_if,
+    static_mask,
     with_auto_axes,
 )
-from jaxconcepts.fisher import _statistics
-from jaxconcepts.fisher._dense import Dense
-from jaxconcepts.fisher._diagonal import Diagonal
-from jaxconcepts.fisher._finder import Network
-from jaxconcepts.fisher._interaction import REFUSAL, by_interaction
-from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import check_dense_size
-from jaxconcepts.fisher._operator import Operator
-from jaxconcepts.fisher._problem import MAX_FACTOR, Options, Problem, pose
-from jaxconcepts.fisher._product import Product
-from jaxconcepts.likelihoods import Likelihood, gaussian
-
-M = TypeVar("M")
+from jaxconcepts.fisher import estimators
+from jaxconcepts.fisher._directions import directions_of
+from jaxconcepts.fisher._factors import MAX_FACTOR
+from jaxconcepts.fisher._problem import Problem
+from jaxconcepts.fisher._sums import REFUSAL
+from jaxconcepts.likelihoods import Likelihood
+from jaxconcepts.matrices import Dense, Diagonal, EigenKronecker, Kronecker, LowRank, Operator
 
 
 def dense(
@@ -43,6 +34,8 @@ def dense(
     *,
     kind: str = "exact",
     key: Array | None = None,
+    mask: Any = None,
+    pool_heads: bool = False,
     chunk_size: int | None = None,
     num_samples: int = 1,
     axis_name: AxisName = None,
@@ -50,7 +43,8 @@ def dense(
     """The whole Fisher matrix `Σ w·JᵀF_out J / Σ w`, for at most 32,768 parameters.
 
     Args:
-        model: `model(params, inputs) -> outputs`, a pure function with examples along axis 0.
+        model: `model(params, inputs) -> outputs`, a pure function with examples along axis 0. It may have
+            several outputs, or be a dictionary of terms.
         likelihood: The distribution of a target given its outputs.
         params: A pytree of arrays.
         batch: `(inputs, targets)` or `(inputs, targets, weights)`. Only `"empirical"` reads the targets.
@@ -58,7 +52,11 @@ def dense(
             unbiased for it, from targets drawn from the model. `"empirical"` is another matrix: the mean
             outer product of the examples' gradients at the given targets.
         key: For `"sampled"`.
-        chunk_size: How many examples to take at once. The default keeps a chunk near 64 MiB.
+        mask: As in optax, the leaves that count. The others are frozen, cost nothing, and are `None` in
+            results.
+        pool_heads: With several outputs, add their total information instead of their means.
+        chunk_size: How many examples to take at once. The default keeps a chunk within 64 MiB on a CPU, and
+            2 GiB on an accelerator.
         num_samples: Draws for each example, for `"sampled"`.
         axis_name: Under `shard_map`, the axis over which the batch is split.
 
@@ -69,15 +67,8 @@ def dense(
         [[1. 1.]
          [1. 2.]]
     """
-    return _estimate(
-        dense_of_problem,
-        model,
-        likelihood,
-        params,
-        batch,
-        key,
-        Options(kind, chunk_size, num_samples, axis_name),
-    )
+    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _dense((model, likelihood, params, batch), key, options)
 
 
 def operator(
@@ -88,6 +79,8 @@ def operator(
     *,
     kind: str = "exact",
     key: Array | None = None,
+    mask: Any = None,
+    pool_heads: bool = False,
     chunk_size: int | None = None,
     num_samples: int = 1,
     axis_name: AxisName = None,
@@ -102,10 +95,36 @@ def operator(
         >>> print(matrix.matvec([1.0, 1.0]))
         [2. 3.]
     """
-    options = Options(kind, chunk_size, num_samples, axis_name)
-    weight = _estimate(_weight, model, likelihood, params, batch, key, options)
-    params, batch = jax.tree.map(jnp.asarray, as_arrays((params, batch)))
-    return Operator((freeze((model, likelihood, params, batch, key, options)),), weight)
+    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _operator(model, likelihood, params, batch, key, options.checked(params, key))
+
+
+def low_rank(
+    model: Model,
+    likelihood: Likelihood,
+    params: PyTree,
+    batch: Batch,
+    *,
+    kind: str = "exact",
+    key: Array | None = None,
+    mask: Any = None,
+    pool_heads: bool = False,
+    chunk_size: int | None = None,
+    num_samples: int = 1,
+    axis_name: AxisName = None,
+) -> LowRank:
+    """The whole Fisher matrix as its rows `F_out^½ J`, for fewer outputs in the batch than parameters.
+
+    The arguments are those of `dense`. It holds at most 32,768 rows, and 2³¹ numbers in all.
+
+    Examples:
+        >>> batch = np.array([[1.0, 2.0, 2.0]]), None
+        >>> matrix = jc.fisher.low_rank(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(3), batch)
+        >>> print(matrix.rows, matrix.eigenvalues())
+        [[1. 2. 2.]] [9. 0. 0.]
+    """
+    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _low_rank((model, likelihood, params, batch), key, options)
 
 
 def diagonal(
@@ -116,13 +135,15 @@ def diagonal(
     *,
     kind: str = "exact",
     key: Array | None = None,
+    mask: Any = None,
+    pool_heads: bool = False,
     chunk_size: int | None = None,
     num_samples: int = 1,
     axis_name: AxisName = None,
 ) -> Diagonal:
     """The diagonal of the Fisher matrix: exact for any model, and fast where `explain` finds layers.
 
-    The arguments are those of `dense`. A model whose examples interact is refused.
+    The arguments are those of `dense`. A model whose examples interact needs `kind="sampled"`.
 
     Examples:
         >>> batch = np.array([[1.0, 0.0], [1.0, 2.0]]), None
@@ -130,9 +151,8 @@ def diagonal(
         >>> print(matrix.diagonal())
         [1. 2.]
     """
-    return _estimate(
-        _diagonal, model, likelihood, params, batch, key, Options(kind, chunk_size, num_samples, axis_name)
-    )
+    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _diagonal((model, likelihood, params, batch), key, options)
 
 
 def kfac(
@@ -143,6 +163,8 @@ def kfac(
     *,
     kind: str = "exact",
     key: Array | None = None,
+    mask: Any = None,
+    pool_heads: bool = False,
     chunk_size: int | None = None,
     num_samples: int = 1,
     axis_name: AxisName = None,
@@ -160,8 +182,8 @@ def kfac(
         >>> print(f"{matrix.trace():.1f}")
         9.0
     """
-    options = Options(kind, chunk_size, num_samples, axis_name, max_factor)
-    return _estimate(_kfac, model, likelihood, params, batch, key, options)
+    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name, max_factor)
+    return _kfac((model, likelihood, params, batch), key, options)
 
 
 def ekfac(
@@ -172,6 +194,8 @@ def ekfac(
     *,
     kind: str = "exact",
     key: Array | None = None,
+    mask: Any = None,
+    pool_heads: bool = False,
     chunk_size: int | None = None,
     num_samples: int = 1,
     axis_name: AxisName = None,
@@ -194,108 +218,88 @@ def ekfac(
         raise ValueError(f"basis must be a result of `kfac` or `ekfac`, got {type(basis).__name__}")
     # Decomposed by one and the same program, so that all matrices on this basis agree to the last bit.
     basis = basis.decomposed() if isinstance(basis, Kronecker) else basis
-    options = Options(kind, chunk_size, num_samples, axis_name, max_factor)
-    return _estimate(_ekfac, model, likelihood, params, batch, key, options, basis)
+    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name, max_factor)
+    return _ekfac((model, likelihood, params, batch), key, options, basis)
 
 
-def explain(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
-    """What each leaf is taken for: `"dense"`, `"convolution"`, `"embedding"` or else `"diagonal"`.
+class _Options(NamedTuple):
+    kind: str
+    mask: Any
+    pool_heads: bool
+    chunk_size: int | None
+    num_samples: int
+    axis_name: AxisName
+    max_factor: int = MAX_FACTOR
 
-    Examples:
-        >>> params = {"w": np.ones((2, 3)), "b": np.ones((1, 3))}
-        >>> jc.fisher.explain(lambda p, x: x @ p["w"] + p["b"], params, np.ones((4, 2)))
-        {'b': 'diagonal', 'w': 'dense'}
-    """
+    def checked(self, params: PyTree, key: Array | None) -> "_Options":
+        if directions_of(self.kind, self.num_samples).are_random and key is None:
+            raise ValueError("key must be a random key for kind='sampled', got None")
+        check_flag("pool_heads", self.pool_heads)
+        check_count("max_factor", self.max_factor, minimum=0)
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+        return self._replace(mask=static_mask(self.mask, params))
 
-    def kinds(params: PyTree, inputs: PyTree) -> PyTree:
-        problem = pose(model, gaussian(), params, (inputs, None), None, Options())
-        layers = map((problem.single or problem.batched).layers.get, range(len(problem.leaves)))
-        return freeze(problem.treedef.unflatten(layer.kind if layer else "diagonal" for layer in layers))
-
-    def without_shardings(leaf: Any) -> Any:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else leaf
-
-    count_examples("inputs", inputs := as_arrays(inputs))
-    return thaw(jax.eval_shape(kinds, *jax.tree.map(without_shardings, (as_arrays(params), inputs))))
-
-
-def _estimate(
-    structure: Callable[..., tuple[M, Array | None]],
-    model: Model,
-    likelihood: Likelihood,
-    params: PyTree,
-    batch: Batch,
-    key: Array | None,
-    options: Options,
-    *extras: PyTree,
-) -> M:
-    matrix, refused = _compute(structure, model, likelihood, params, batch, key, options.checked(key), extras)
-    if refused is not None and is_concrete(refused) and refused:
-        raise ValueError(REFUSAL)
-    return matrix
+    def problem(
+        self, model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, key: Array | None
+    ) -> Problem:
+        directions = directions_of(self.kind, self.num_samples)
+        names = "mask", "pool_heads", "chunk_size", "axis_name"
+        return Problem.of(
+            model, likelihood, params, batch, directions, key=key, **{n: getattr(self, n) for n in names}
+        )
 
 
-@precise("structure", "model", "likelihood", "options")
-def _compute(
-    structure: Callable[..., Any],
-    model: Model,
-    likelihood: Likelihood,
-    params: PyTree,
-    batch: Batch,
-    key: Array | None,
-    options: Options,
-    extras: tuple[PyTree, ...],
-) -> Any:
-    def run(arguments: PyTree, extras: tuple[PyTree, ...]) -> Any:
-        return structure(pose(*arguments), *extras)
+def _estimator(estimate: Callable[..., Any], *, keeps_batches_whole: bool = False) -> Callable[..., Any]:
+    """`estimate(problem, max_factor, basis)` as a compiled function of the user's arguments."""
 
-    return with_auto_axes(run, (model, likelihood, params, batch, key, options), extras)
+    @precise("model", "likelihood", "options")
+    def fisher(
+        model: Model,
+        likelihood: Likelihood,
+        params: PyTree,
+        batch: Batch,
+        key: Any,
+        options: _Options,
+        basis: Any,
+    ) -> tuple[Any, Array | None]:
+        def run(arguments: tuple[Any, ...], basis: Any) -> tuple[Any, Array | None]:
+            problem = options.problem(*arguments).compared()
+            may_interact = keeps_batches_whole or problem.directions.are_random
+            return estimate(problem, options.max_factor, basis), None if may_interact else problem.interacts
 
+        return with_auto_axes(run, (model, likelihood, params, batch, key), basis)
 
-def _weight(problem: Problem) -> tuple[Array, None]:
-    return problem.mean(())[1], None
+    def checked(arguments: tuple[Any, ...], key: Array | None, options: _Options, basis: Any = None) -> Any:
+        matrix, refused = fisher(*arguments, key, options.checked(arguments[2], key), basis)  # type: ignore[call-arg]
+        refuse_if(refused is not None and refused, REFUSAL)
+        return matrix
 
-
-def dense_of_problem(problem: Problem) -> tuple[Dense, Array | None]:
-    template = problem.template()
-    check_dense_size(template)
-
-    def split() -> tuple[Array, Array]:
-        return _statistics.outer_products(problem, _single(problem))
-
-    def whole() -> tuple[Array, Array]:
-        return Product([problem]).to_dense(), _weight(problem)[0]
-
-    problem.check_exact_cost()
-    (entries, weight), refused = by_interaction(problem, split, whole)
-    return Dense(entries, template, weight), refused
+    return checked
 
 
-def _diagonal(problem: Problem) -> tuple[Diagonal, Array | None]:
-    return by_interaction(problem, lambda: Diagonal(*_statistics.squares(problem, _single(problem))), None)
+def _in_eigenbasis(problem: Problem, max_factor: int, basis: EigenKronecker | None) -> EigenKronecker:
+    bases = (basis or estimators.kronecker(problem, max_factor).decomposed()).bases
+    return estimators.eigen_kronecker(problem, bases)
 
 
-def _kfac(problem: Problem) -> tuple[Kronecker, Array | None]:
-    return _from_layers(problem, lambda network: _statistics.kronecker(problem, network))
+_dense = _estimator(lambda problem, *_: estimators.dense(problem), keeps_batches_whole=True)
+_low_rank = _estimator(lambda problem, *_: estimators.low_rank(problem), keeps_batches_whole=True)
+_diagonal = _estimator(lambda problem, *_: estimators.diagonal(problem))
+_kfac = _estimator(lambda problem, max_factor, _: estimators.kronecker(problem, max_factor))
+_ekfac = _estimator(_in_eigenbasis)
 
 
-def _ekfac(problem: Problem, basis: EigenKronecker | None) -> tuple[EigenKronecker, Array | None]:
-    def build(network: Network) -> EigenKronecker:
-        bases = (basis or _statistics.kronecker(problem, network).decomposed()).bases
-        return _statistics.eigen_kronecker(problem, network, bases)
+@precise("model", "likelihood", "options")
+def _operator(
+    model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, key: Array | None, options: _Options
+) -> Operator:
+    def outline(problem: Problem) -> tuple[PyTree, Array]:
+        return problem.template(), problem.num_observations
 
-    return _from_layers(problem, build)
+    def on_problem(function: Callable[..., Any], *extras: PyTree) -> Any:
+        arguments = model, likelihood, params, batch, key
+        return with_auto_axes(lambda own, *rest: function(options.problem(*own), *rest), arguments, *extras)
 
-
-def _from_layers(problem: Problem, build: Callable[[Network], M]) -> tuple[M, Array | None]:
-    """Sampled targets leave no cross terms on average, so then the whole batch may serve as one example."""
-    if problem.options.kind != "sampled":
-        return by_interaction(problem, lambda: build(_single(problem)), None)
-    if problem.single and not problem.independent and problem.single.outline() != problem.batched.outline():
-        return build(problem.batched), None
-    return by_interaction(problem, lambda: build(_single(problem)), lambda: build(problem.batched))
-
-
-def _single(problem: Problem) -> Network:
-    assert problem.single is not None
-    return problem.single
+    matvec = functools.partial(on_problem, lambda problem, vector: estimators.product(problem)(vector))
+    return Operator.of(matvec, *on_problem(outline))

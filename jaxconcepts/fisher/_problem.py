@@ -1,257 +1,172 @@
-"""A model, a likelihood and a batch, made ready for any structure of Fisher matrix.
-
-Each kind of matrix is `Σ (Jᵀc)(Jᵀc)ᵀ / Σ w` over some directions `c` in each example's outputs.
-"""
+"""A model, a likelihood and a batch in any of their forms, made ready for backward passes."""
 
 import dataclasses
 import functools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxconcepts._core import (
-    Array,
-    AxisName,
-    Batch,
-    Model,
-    PyTree,
-    Shape,
-    align,
-    as_float,
-    as_float_tree,
-    check_choice,
-    check_count,
-    count_examples,
-    divide,
-    expand_weights,
-    harmless,
-    live_examples,
-    observation_shape,
-    positions,
-    psum,
-    stand_in,
-    unpack,
-    varying_like,
-)
-from jaxconcepts.fisher._finder import Network, find_layers, proves_independence
-from jaxconcepts.likelihoods import Likelihood
-
-KINDS = ("exact", "sampled", "empirical")
-MAX_EXACT_OUTPUTS = 4096
-MAX_FACTOR = 4096
-"""A wider axis gets a diagonal factor: a full one would take over 64 MiB, and seconds to decompose."""
+from jaxconcepts._core import Array, AxisName, PyTree, as_float, divide, positions, psum, varying_like
+from jaxconcepts._network import Outputs, Parameters, Seeds, TracedModel, compared, with_parameters
+from jaxconcepts.fisher._directions import Directions, HeadPart, Observations
+from jaxconcepts.matrices import UNIT_DISPERSION, Assumptions
+from jaxconcepts.risk import Term, Totals, terms_of
 
 
-class Options(NamedTuple):
-    kind: str = "exact"
-    """One of `KINDS` or, for the natural gradient, `"probed"`: the exact directions mixed with random signs.
+@dataclasses.dataclass(frozen=True)
+class TracedTerm:
+    """One term of the objective."""
 
-    That costs what `"sampled"` does, but does not wait for a rare label to see a confident model's curvature.
-    """
-    chunk_size: int | None = None
-    num_samples: int = 1
-    axis_name: AxisName = None
-    max_factor: int = MAX_FACTOR
+    name: Any
+    model: TracedModel
+    """Of the leaves that count. It gives each head's outputs in at least float32."""
+    likelihoods: Sequence[Any]
+    keys: Sequence[Array | None]
+    observations: tuple[Observations, ...]
+    """For each head, as are the two above."""
+    weight: Array
+    """Over all devices."""
+    num_observations: Array
 
-    def checked(self, key: Array | None) -> "Options":
-        check_choice("kind", self.kind, KINDS)
-        check_count("num_samples", self.num_samples)
-        check_count("max_factor", self.max_factor, minimum=0)
-        if self.chunk_size is not None:
-            check_count("chunk_size", self.chunk_size)
-        if self.kind == "sampled" and key is None:
-            raise ValueError("key must be a random key for kind='sampled', got None")
-        return self
+    def heads(self, observations: Sequence[Observations], outputs: Outputs) -> list[HeadPart]:
+        """The heads on the part of the batch that these belong to."""
+        return list(map(HeadPart, self.likelihoods, self.keys, observations, outputs))
 
+    def seeds(self, directions: Directions) -> Seeds:
+        def cotangents(observations: Sequence[Observations], outputs: Outputs, index: Array) -> Outputs:
+            found = directions(self.heads(observations, outputs), index)
+            return tuple(direction.astype(own.dtype) for direction, own in zip(found, outputs, strict=True))
 
-class Examples(NamedTuple):
-    inputs: PyTree
-    targets: PyTree
-    weights: Array
-    """One for each observation."""
-    positions: Array
-    """In the whole batch, so that an example's draws depend neither on chunks nor on devices."""
+        return Seeds(directions.count(self.model.shapes), cotangents, self.observations)
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    model: Model
-    """Takes the list of leaves, and returns at least float32."""
-    likelihood: Likelihood
-    leaves: list[Array]
+    """What every structure of matrix, and every per-example gradient, is computed from."""
+
+    terms: Sequence[TracedTerm]
+    parameters: Parameters
     treedef: Any
-    examples: Examples
-    substitute: PyTree
-    """The inputs that stand in for an example without weight, or `None` if there are no weights."""
-    example_outputs: Shape
-    key: Array | None
-    options: Options
+    """Of the results: that of the parameters, with `None` for frozen leaves."""
+    directions: Directions
+    chunk_size: int | None
+    axis_name: AxisName
 
-    @functools.cached_property
-    def single(self) -> Network | None:
-        """The model traced on one example, or `None` if it cannot take one."""
-        example = jax.tree.map(
-            lambda leaf: jnp.zeros_like(leaf, shape=(1, *leaf.shape[1:])), self.examples.inputs
-        )
-        try:
-            return find_layers(self.on_examples, self.leaves, example, whole_batch=False)
-        except Exception:  # It took the whole batch, so it needs it, whatever its way of saying so.
-            return None
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        likelihood: Any,
+        params: PyTree,
+        batch: Any,
+        directions: Directions,
+        *,
+        key: Array | None = None,
+        mask: Any = None,
+        pool_heads: bool = False,
+        chunk_size: int | None = None,
+        axis_name: AxisName = None,
+    ) -> "Problem":
+        """With `pool_heads` the weights stay as they are. Otherwise each head's are scaled to one total."""
+        terms = terms_of(model, likelihood, batch)
 
-    @functools.cached_property
-    def batched(self) -> Network:
-        return find_layers(self.model, self.leaves, self.examples.inputs, whole_batch=True)
+        def traced(parameters: Parameters) -> "Problem":
+            own = [
+                _traced(term, parameters, _folded(_splittable(key), number), pool_heads, axis_name)
+                for number, term in enumerate(terms)
+            ]
+            return cls(own, parameters, parameters.treedef, directions, chunk_size, axis_name)
 
-    @functools.cached_property
-    def independent(self) -> bool:
-        """Whether it is known while tracing that the examples do not interact."""
-        return self.single is not None and proves_independence(self.model, self.leaves, self.examples.inputs)
+        return with_parameters(traced, params, mask, [term.inputs for term in terms])
 
     @property
-    def num_directions(self) -> int:
-        """For each example."""
-        counts = {"exact": math.prod(self.example_outputs), "empirical": 1}
-        return counts.get(self.options.kind, self.options.num_samples)
+    def leaves(self) -> list[Array]:
+        return self.parameters.leaves
+
+    @property
+    def weight(self) -> Array:
+        return functools.reduce(jnp.add, [term.weight for term in self.terms])
+
+    @property
+    def num_observations(self) -> Array:
+        """`weight`, or NaN if a term's heads have different totals."""
+        return functools.reduce(jnp.add, [term.num_observations for term in self.terms])
+
+    @property
+    def assumed(self) -> Assumptions:
+        likelihoods = (likelihood for term in self.terms for likelihood in term.likelihoods)
+        return (
+            {UNIT_DISPERSION: None}
+            if any(getattr(x, "unknown_dispersion", False) for x in likelihoods)
+            else None
+        )
+
+    @property
+    def interacts(self) -> Array | None:
+        """Whether `compared` has found that any term's examples interact."""
+        flags = [term.model.interacts for term in self.terms if term.model.interacts is not None]
+        return functools.reduce(jnp.logical_or, flags) if flags else None
+
+    def compared(self) -> "Problem":
+        """The problem with values to settle what no proof can. Without them such examples may interact."""
+        terms = [dataclasses.replace(term, model=compared(term.model)) for term in self.terms]
+        return dataclasses.replace(self, terms=terms)
 
     def template(self) -> PyTree:
-        """Zeros shaped like the parameters."""
-        return self.treedef.unflatten(jnp.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves)
+        """Zeros shaped like a result."""
+        return self.treedef.unflatten(jax.tree.leaves(self.parameters.template()))
 
-    def on_examples(self, leaves: list[Array], inputs: PyTree) -> Array:
-        """The model on a part of the batch. The reshape undoes a `squeeze` of a single example."""
-        return self.model(leaves, inputs).reshape(count_examples("inputs", inputs), *self.example_outputs)
-
-    def usable(self, examples: Examples, fresh: Array | None = None) -> Examples:
-        """The examples with harmless inputs where they have no weight, and no weight where not `fresh`."""
-        inputs, weights = examples.inputs, examples.weights
-        if self.substitute is not None:
-            inputs = harmless(inputs, live_examples(weights), self.substitute)
-        if fresh is not None:
-            weights = jnp.where(align(fresh, weights.ndim), weights, 0)
-        return examples._replace(inputs=inputs, weights=weights)
-
-    def direction(self, examples: Examples, outputs: Array, index: Array) -> Array:
-        """Each example's direction `c` of that index, shaped like `outputs`."""
-        if self.options.kind == "exact":
-            unit = (jnp.arange(self.num_directions) == index).reshape(self.example_outputs)
-            unit = jnp.broadcast_to(unit.astype(outputs.dtype), outputs.shape)
-            direction = self.likelihood.fisher_sqrt_matvec(outputs, unit)
-        elif self.options.kind == "empirical":
-            direction = self._loss_gradient(outputs, examples.targets)
-        else:
-            direction = self._drawn_direction(examples.positions, outputs, index)
-        return weighted(jnp.sqrt(examples.weights), direction) * (index < self.num_directions)
-
-    def mean(self, total: PyTree) -> tuple[PyTree, Array]:
-        """Sums over this device's examples as means over all observations, and the weight of those."""
-        total, weight = psum((total, jnp.sum(self.examples.weights)), self.options.axis_name)
-        return divide(total, weight), weight
-
-    def check_exact_cost(self) -> None:
-        if self.options.kind == "exact" and self.num_directions > MAX_EXACT_OUTPUTS:
-            raise ValueError(
-                f"kind='exact' takes a backward pass for each output of an example, at most "
-                f"{MAX_EXACT_OUTPUTS:,}, and the model has {self.num_directions:,}; use kind='sampled' "
-                "with a key, or `fisher.operator`"
-            )
-
-    def _drawn_direction(self, positions: Array, outputs: Array, index: Array) -> Array:
-        assert self.key is not None
-        count = self.options.num_samples
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, positions.astype(jnp.uint32) * count + index)
-        if self.options.kind == "probed":
-            signs = jax.vmap(lambda key: jax.random.rademacher(key, self.example_outputs, outputs.dtype))(
-                keys
-            )
-            return self.likelihood.fisher_sqrt_matvec(outputs, signs) / math.sqrt(count)
-
-        def draw(key: Array, own: Array) -> PyTree:
-            return jax.tree.map(lambda leaf: leaf[0], self.likelihood.sample(key, own[None]))
-
-        targets = jax.vmap(draw)(keys, jax.lax.stop_gradient(outputs))
-        return self._loss_gradient(outputs, targets) / math.sqrt(count)
-
-    def _loss_gradient(self, outputs: Array, targets: PyTree) -> Array:
-        losses, pullback = jax.vjp(lambda outputs: self.likelihood.nll(outputs, targets), outputs)
-        (gradient,) = pullback(jnp.ones_like(losses))
-        # A wrong target has a NaN loss but a clean gradient, which must not pass for a result.
-        return jnp.where(align(jnp.isnan(losses), gradient.ndim), jnp.nan, gradient)
+    def mean(self, totals: Sequence[PyTree]) -> PyTree:
+        """Each term's sums over this device's examples, as one mean over all observations."""
+        total = jax.tree.map(lambda *parts: functools.reduce(jnp.add, parts), *totals)
+        return divide(psum(total, self.axis_name), self.weight)
 
 
-def weighted(weights: Array, values: Array) -> Array:
-    """Each observation's values times its weight. A zero weight removes even NaN."""
-    weights = align(weights, values.ndim).astype(values.dtype)
-    return weights * jnp.where(weights == 0, 0, values)
+def _traced(
+    term: Term, parameters: Parameters, key: Array | None, pool: bool, axis_name: AxisName
+) -> TracedTerm:
+    def function(leaves: list[Array], inputs: PyTree) -> Outputs:
+        outputs = term.model(parameters.whole(leaves), parameters.widened(inputs))
+        return tuple(as_float("the model's outputs", each) for each in outputs)
 
+    # Under `shard_map` each device is to have gradients of its own, and not their sum.
+    places = positions(len(jax.tree.leaves(term.inputs)[0]), axis_name)
+    leaves, inputs = varying_like((parameters.leaves, term.inputs), (term.inputs, places))
+    model = TracedModel(function, leaves, inputs, term.live(), axis_name)
 
-def pose(
-    model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, key: Array | None, options: Options
-) -> Problem:
-    inputs, targets, given_weights = unpack(batch)
-    if not hasattr(likelihood, "nll"):
-        raise ValueError(f"likelihood must be one such as `likelihoods.categorical()`, got {likelihood!r}")
-    if options.kind == "empirical" and targets is None:
-        raise ValueError("batch must hold targets for kind='empirical', got None")
-    on_leaves, leaves, outputs = widened(model, params, inputs)
-    size = count_examples("inputs", inputs)
-    if outputs.shape[:1] != (size,):
-        raise ValueError(f"model must return the {size} examples along axis 0, got shape {outputs.shape}")
-
-    dtype = jnp.result_type(*leaves)
-    weights = expand_weights(given_weights, observation_shape(outputs.shape)).astype(dtype)
-    examples = Examples(
-        inputs,
-        targets if options.kind == "empirical" else None,
-        weights,
-        positions(size, options.axis_name),
+    shapes = [aval.shape for aval in model.types]
+    weights = varying_like([each.astype(leaves[0].dtype) for each in term.weights(shapes)], inputs)
+    totals = Totals.of(weights, axis_name)
+    observations = tuple(
+        Observations(
+            head.targets,
+            own if pool else scale * own,
+            head.likelihood.per_example(shape) if hasattr(head.likelihood, "per_example") else {},
+            places,
+        )
+        for head, shape, own, scale in zip(term.heads, shapes, weights, totals.scales(), strict=True)
     )
-    substitute = (
-        None if given_weights is None else stand_in(inputs, live_examples(weights), options.axis_name)
-    )
-    return Problem(
-        on_leaves,
-        likelihood,
-        varying_like(leaves, examples),
-        jax.tree.structure(params),
-        varying_like(examples, examples),
-        substitute,
-        outputs.shape[1:],
-        key,
-        options,
+    return TracedTerm(
+        term.name,
+        model,
+        [head.likelihood for head in term.heads],
+        [_folded(key, number) for number in range(len(term.heads))],
+        varying_like(observations, inputs),
+        totals.weight,
+        totals.weight if pool else totals.num_observations(),
     )
 
 
-def widened(model: Model, params: PyTree, inputs: PyTree) -> tuple[Model, list[Array], Any]:
-    """The model as a function of a list of leaves in at least float32, those leaves, and its outputs' shape.
+def _splittable(key: Array | None) -> Array | None:
+    """Under `vmap` only Threefry keys each give draws of their own."""
+    if key is None or jax.random.key_impl(key) == "threefry2x32":
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
-    Narrow parameters and inputs run widened, unless the model insists on their types.
-    """
-    leaves, treedef = jax.tree.flatten(as_float_tree("params", params))
-    if not leaves:
-        raise ValueError(f"params must hold at least one array, got {treedef}")
-    dtype = jnp.result_type(*leaves)
 
-    def is_narrow(leaf: Array) -> bool:
-        return jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
-
-    def on_leaves(widen: bool, own: list[Array], inputs: PyTree) -> Array:
-        types = [
-            given.dtype if is_narrow(given) and not widen else wide.dtype
-            for given, wide in zip(jax.tree.leaves(params), leaves, strict=True)
-        ]
-        if widen:
-            inputs = jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf, inputs)
-        outputs = model(jax.tree.unflatten(treedef, map(jnp.astype, own, types)), inputs)
-        if not hasattr(outputs, "shape"):
-            raise ValueError(f"model must return one array, got {type(outputs).__name__}")
-        return as_float("the model's outputs", outputs)
-
-    common = [leaf.astype(dtype) for leaf in leaves]
-    try:
-        return (wide := functools.partial(on_leaves, True)), common, jax.eval_shape(wide, common, inputs)
-    except TypeError:
-        if not any(map(is_narrow, jax.tree.leaves((params, inputs)))):
-            raise
-        return (narrow := functools.partial(on_leaves, False)), common, jax.eval_shape(narrow, common, inputs)
+def _folded(key: Array | None, number: int) -> Array | None:
+    """Counting down, so as not to meet the examples' own numbers."""
+    return key if key is None or number == 0 else jax.random.fold_in(key, np.uint32(2**32 - number))

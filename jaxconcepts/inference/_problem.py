@@ -15,9 +15,9 @@ from jaxconcepts._core import (
     align,
     as_float,
     expand_weights,
-    harmless,
     live_examples,
     observation_shape,
+    replace_padding,
     unpack,
 )
 from jaxconcepts._core.numerics import finite_part
@@ -77,7 +77,7 @@ class Problem:
         self.mean_weight = jnp.where(jnp.any(self.live), weights.sum() / jnp.sum(self.live), 1)
         self.weights = weights / self.mean_weight
         self.count = self.weights.sum() * math.prod(outputs.shape[weights.ndim :])
-        self.model, self.inputs = model, harmless(inputs, live_examples(weights))
+        self.model, self.inputs = model, replace_padding(inputs, live_examples(weights))
 
         self.least_squares = type(likelihood) is Gaussian
         self.likelihood, self.target_scale = likelihood, jnp.ones((), outputs.dtype)

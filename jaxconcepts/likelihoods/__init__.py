@@ -3,6 +3,14 @@
 from jaxconcepts.likelihoods._bernoulli import Bernoulli, bernoulli
 from jaxconcepts.likelihoods._binomial import Binomial, binomial
 from jaxconcepts.likelihoods._categorical import Categorical, categorical
+from jaxconcepts.likelihoods._derived import fisher_matvec_of as fisher_matvec_of
+from jaxconcepts.likelihoods._derived import fisher_sqrt_matvec_of as fisher_sqrt_matvec_of
+from jaxconcepts.likelihoods._derived import has_exact_fisher as has_exact_fisher
+from jaxconcepts.likelihoods._derived import is_likelihood as is_likelihood
+from jaxconcepts.likelihoods._derived import loss_gradient as loss_gradient
+from jaxconcepts.likelihoods._derived import losses_of as losses_of
+from jaxconcepts.likelihoods._derived import sample_of as sample_of
+from jaxconcepts.likelihoods._distribution import FromDistribution, from_distribution
 from jaxconcepts.likelihoods._gamma import Gamma, gamma
 from jaxconcepts.likelihoods._gaussian import (
     Gaussian,
@@ -19,6 +27,7 @@ __all__ = [
     "Bernoulli",
     "Binomial",
     "Categorical",
+    "FromDistribution",
     "Gamma",
     "Gaussian",
     "HeteroscedasticGaussian",
@@ -29,6 +38,7 @@ __all__ = [
     "bernoulli",
     "binomial",
     "categorical",
+    "from_distribution",
     "gamma",
     "gaussian",
     "heteroscedastic_gaussian",

@@ -7,7 +7,10 @@ from jaxconcepts._core import Array, ArrayLike, observation_shape
 
 @runtime_checkable
 class Likelihood(Protocol):
-    """A distribution `p(y | outputs)`. Any object with these five methods is one.
+    """A distribution `p(y | outputs)`. Any object with the method `nll` will serve as one.
+
+    `sample` adds every sampled matrix and the optimizers, `kl` adds the exact Fisher, and the last two
+    methods only add speed and accuracy.
 
     The last axis of `outputs` belongs to one observation, and every other axis counts observations.
     Outputs of shape `(B,)` are B observations.

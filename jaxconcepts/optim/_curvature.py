@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree, as_arrays, check_choice, check_count
-from jaxconcepts.fisher import _models, _statistics
-from jaxconcepts.fisher._finder import Network
-from jaxconcepts.fisher._kronecker import EigenKronecker
-from jaxconcepts.fisher._merge import STRUCTURES
-from jaxconcepts.fisher._problem import Options, Problem, pose
+from jaxconcepts._network import Network
+from jaxconcepts.fisher import STRUCTURES, estimators
+from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.likelihoods import Likelihood
+from jaxconcepts.matrices import EigenKronecker
 
 Leaves: TypeAlias = tuple[Array, ...]
 """States hold flat leaves, since `nnx.Optimizer` shows `init` another tree than `update`."""
@@ -24,7 +23,7 @@ MAX_AUTO_DENSE = 400
 """Up to this many parameters, a dense matrix at every step costs about a millisecond."""
 
 _MAX_AUTO_EXACT = 16
-_MAX_FACTOR = 2048  # A wider factor takes longer to invert than the steps between two refreshes.
+MAX_FACTOR = 2048  # A wider factor takes longer to invert than the steps between two refreshes.
 
 
 class Curvature(NamedTuple):
@@ -53,8 +52,10 @@ class Setup(NamedTuple):
 
     def pose(self, params: PyTree, batch: Batch, key: Array) -> tuple[str, Problem]:
         """The structure that `"auto"` comes to, and this batch's problem on a tuple of leaves."""
-        options = Options(self.kind or "exact", axis_name=self.axis_name, max_factor=_MAX_FACTOR)
-        problem = pose(self.model, self.likelihood, params, batch, key, options)
+        directions = estimators.directions_of(self.kind or "exact")
+        problem = Problem.of(
+            self.model, self.likelihood, params, batch, directions, key=key, axis_name=self.axis_name
+        )
         structure = self.structure
         if structure == "auto":
             structure = "dense" if sum(leaf.size for leaf in problem.leaves) <= MAX_AUTO_DENSE else "kfac"
@@ -62,20 +63,22 @@ class Setup(NamedTuple):
 
 
 def with_kind(problem: Problem, kind: str) -> Problem:
-    return dataclasses.replace(problem, options=problem.options._replace(kind=kind))
+    return dataclasses.replace(
+        problem, directions=estimators.Probed() if kind == "probed" else estimators.directions_of(kind)
+    )
 
 
 def has_few_outputs(problem: Problem) -> bool:
-    return math.prod(problem.example_outputs) <= _MAX_AUTO_EXACT
+    return sum(map(math.prod, problem.terms[0].model.shapes)) <= _MAX_AUTO_EXACT
 
 
 def network_of(problem: Problem) -> Network:
     """One example's trace where that is known to be right. Drawn directions are right on the batch's too."""
-    return problem.single if problem.single and problem.independent else problem.batched
+    return estimators.networks_of(problem)[0].any
 
 
 def dense_of_batch(problem: Problem) -> PyTree:
-    return _models.dense_of_problem(problem)[0]
+    return estimators.dense(problem.compared())._replace(assumed=None)
 
 
 def blend(old: PyTree, new: PyTree, decay: Array) -> PyTree:
@@ -87,10 +90,10 @@ def blend(old: PyTree, new: PyTree, decay: Array) -> PyTree:
     )
 
 
-def running_ekfac(problem: Problem, network: Network, old: PyTree, decay: Array) -> PyTree:
+def running_ekfac(problem: Problem, old: PyTree, decay: Array) -> PyTree:
     """Running Kronecker factors, and the running spectrum carried over into their new eigenbasis."""
-    factors = blend(old and old[0], _statistics.kronecker(problem, network), decay)
-    fresh = _statistics.eigen_kronecker(problem, network, factors.decomposed().bases)
+    factors = blend(old and old[0], estimators.kronecker(problem, MAX_FACTOR), decay)
+    fresh = estimators.eigen_kronecker(problem, factors.decomposed().bases)
     if old is None:
         return factors, fresh
     overlaps = jax.tree.map(lambda new, before: new.mT @ before, fresh.bases, old[1].bases)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._core import Array, Batch, PyTree, as_float_tree, compiled, with_auto_axes
-from jaxconcepts.fisher._problem import Problem
+from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.optim import _curvature, _preconditioners
 from jaxconcepts.optim._curvature import Curvature, Setup
 from jaxconcepts.optim._preconditioners import Restraint

@@ -12,12 +12,10 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
 from jaxconcepts._core import Array, PyTree, align, divide, live_examples, psum
-from jaxconcepts.fisher import _statistics
-from jaxconcepts.fisher._finder import Layer
-from jaxconcepts.fisher._kronecker import Factors, diagonal_of, matrix_product
-from jaxconcepts.fisher._layout import INPUT
-from jaxconcepts.fisher._problem import Problem
-from jaxconcepts.fisher._product import Product
+from jaxconcepts._network import INPUT, Layer, matrix_product
+from jaxconcepts.fisher import estimators
+from jaxconcepts.fisher.estimators import Problem
+from jaxconcepts.matrices import Factors, conjugate_gradients, diagonal_of
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Leaves, blend, network_of
 from jaxconcepts.optim._inversion import invert_all
@@ -64,14 +62,13 @@ def estimate(
         floor = jnp.where(undecided, _FIRST_DENSE_FLOOR, 4 * float(rounding))
         raised = matrix._replace(entries=matrix.entries + jnp.diag(floor * diagonal))
         return matrix, raised.cholesky(_positive(damping + rounding**2 * jnp.min(diagonal)))
-    network = network_of(problem)
     if structure == "diagonal":
-        entries = blend(old, _statistics.squares(problem, network)[0], decay)
+        entries = blend(old, estimators.diagonal(problem).entries, decay)
         return entries, _reciprocals(entries, damping)
     if structure == "ekfac":
-        factors, matrix = _curvature.running_ekfac(problem, network, old, decay)
+        factors, matrix = _curvature.running_ekfac(problem, old, decay)
         return (factors, matrix), _reciprocals(matrix.spectrum, damping)
-    blocks = blend(old, _statistics.kronecker(problem, network, _biases(problem)).blocks, decay)
+    blocks = blend(old, estimators.kronecker(problem, _curvature.MAX_FACTOR, _biases(problem)).blocks, decay)
     return blocks, _kronecker_inverse(problem, blocks, damping, noisy)
 
 
@@ -81,7 +78,9 @@ def apply(
     if structure == "operator":
         # A few steps are enough for a direction, and stopping early damps it too.
         tolerance = float(jnp.finfo(damping.dtype).eps) ** 0.75
-        return Product([problem]).iterate(vector, damping, tolerance, _CONJUGATE_GRADIENT_STEPS)[0]
+        return conjugate_gradients(
+            estimators.product(problem), vector, damping, tolerance, _CONJUGATE_GRADIENT_STEPS
+        )[0]
     if structure == "dense":
         flat, unravel = ravel_pytree(vector)
         return unravel(cho_solve((curvature.inverse, True), flat))
@@ -114,7 +113,7 @@ def _biases(problem: Problem) -> dict[int, int]:
     return {
         index: bias
         for index, bias in network.biases().items()
-        if network.layers[index].layout.size(INPUT) < problem.options.max_factor
+        if network.layers[index].layout.size(INPUT) < _curvature.MAX_FACTOR
     }
 
 
@@ -127,8 +126,8 @@ def _reciprocals(entries: PyTree, damping: Array) -> PyTree:
 
 def _noise_floor(problem: Problem, layer: Layer) -> Array:
     """A factor that is wide for the rows of a batch has small eigenvalues that are only sampling noise."""
-    weights, network = problem.examples.weights, network_of(problem)
-    live = psum(jnp.sum(live_examples(weights), dtype=weights.dtype), problem.options.axis_name)
+    weights, network = problem.terms[0].observations[0].weights, network_of(problem)
+    live = psum(jnp.sum(live_examples(weights), dtype=weights.dtype), problem.axis_name)
     rows = live * sum(layer.rows) / (max(len(weights), 1) if network.whole_batch else 1)
     return jnp.clip((layer.layout.size(INPUT) / rows) ** 3, _INPUT_FLOOR, 1)
 

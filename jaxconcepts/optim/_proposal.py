@@ -17,7 +17,7 @@ from jaxconcepts._core import (
     psum,
     with_auto_axes,
 )
-from jaxconcepts.fisher._problem import Problem
+from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.optim import _curvature, _preconditioners, _quadratic_model
 from jaxconcepts.optim._curvature import Setup
 from jaxconcepts.optim._natural_state import History, NaturalGradientState, rounding_of
@@ -102,7 +102,7 @@ def _propose(
         state.curvature,
         state.count,
         1 if structure in ("dense", "operator") else refresh_every,
-        jnp.where(noisy | (problem.options.kind != "exact"), decay, 0),
+        jnp.where(noisy | problem.directions.are_random, decay, 0),
         lambda old, decay: _preconditioners.estimate(structure, problem, old, decay, restraint),
         usable,
     )
@@ -143,7 +143,7 @@ def _caution(structure: str, problem: Problem, noisy: Array) -> tuple[Array | fl
     not show. Nor does a good step on it prove much. With a large one, a fully damped preconditioner would
     start with plain gradients, which saturate a deep net's units.
     """
-    observations = psum(jnp.sum(problem.examples.weights != 0), problem.options.axis_name)
+    observations = psum(jnp.sum(problem.terms[0].observations[0].weights != 0), problem.axis_name)
     observations = observations.astype(problem.leaves[0].dtype)
     scarcity = _FEW_OBSERVATIONS / jnp.maximum(observations, _FEW_OBSERVATIONS)
     evidence = jnp.where(noisy, jnp.minimum(observations / _MANY_OBSERVATIONS, 1), 1)

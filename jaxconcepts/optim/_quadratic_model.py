@@ -1,14 +1,14 @@
 """The best step in the plane of two directions, by the exact Fisher matrix, and the damping that it earns."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._core import Array, divide, varying_like
-from jaxconcepts.fisher._problem import Problem, weighted
-from jaxconcepts.fisher._product import linearise
+from jaxconcepts._core import Array, divide
+from jaxconcepts.fisher.estimators import Exact, Problem, gram
 
 DAMPING_BOUNDS = 1e-15, 1e15
 LEAST_GAIN = 0.1
@@ -65,18 +65,15 @@ def plane(problem: Problem, gradient: Array, directions: tuple[Array, Array]) ->
 
     def output_products(precision: str | None) -> Array:
         with jax.default_matmul_precision(precision):
-            examples, (_, unravel) = problem.usable(problem.examples), ravel_pytree(problem.leaves)
-            outputs, pushforward, _ = linearise(problem, examples.inputs)
-            changes = [pushforward(varying_like(unravel(unit), problem.leaves)) for unit in units]
-        pushed = [weighted(examples.weights, problem.likelihood.fisher_matvec(outputs, u)) for u in changes]
-        return _products([weighted(examples.weights != 0, u) for u in changes], pushed).astype(gradient.dtype)
+            vectors = list(map(ravel_pytree(problem.leaves)[1], units))
+            return gram(dataclasses.replace(problem, directions=Exact()), vectors).astype(gradient.dtype)
 
     # A CPU never rounds, and at the objective's own precision the compiler shares their forward pass.
     total = jax.lax.platform_dependent(
         cpu=lambda: output_products(None), default=lambda: output_products("highest")
     )
     slopes = jnp.stack([jnp.sum(gradient * unit) for unit in units])
-    return Plane(slopes, problem.mean(total)[0], _products(units, units), lengths)
+    return Plane(slopes, total, _products(units, units), lengths)
 
 
 def _products(left: list[Array], right: list[Array]) -> Array:

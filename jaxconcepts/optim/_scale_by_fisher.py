@@ -13,18 +13,16 @@ from jaxconcepts._core import (
     Model,
     PyTree,
     cast_like,
-    check_choice,
     check_like,
     compiled,
     in_range,
     precise,
     with_auto_axes,
 )
-from jaxconcepts.fisher import _statistics
-from jaxconcepts.fisher._diagonal import Diagonal
-from jaxconcepts.fisher._problem import KINDS, Problem
-from jaxconcepts.fisher._product import Product
+from jaxconcepts.fisher import estimators
+from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.likelihoods import Likelihood
+from jaxconcepts.matrices import solve_or_nan
 from jaxconcepts.optim import _curvature
 from jaxconcepts.optim._curvature import Curvature, Setup, blend
 from jaxconcepts.optim._schedules import as_schedule
@@ -79,7 +77,7 @@ def scale_by_fisher(
     """
     setup = Setup(model, likelihood, structure, kind, axis_name).checked()
     if kind is not None:
-        check_choice("kind", kind, KINDS)
+        estimators.directions_of(kind)
     _curvature.check_refresh_every(refresh_every)
     schedule, kept = as_schedule("damping", damping), in_range("decay", decay, high=1)
     shapes = _curvature.shapes_of(example_batch)
@@ -142,7 +140,7 @@ def _update(
         )
         vector = tuple(leaf.astype(problem.leaves[0].dtype) for leaf in jax.tree.leaves(grads))
         if structure == "operator":
-            solution = Product([problem]).solve(vector, damping)[0]
+            solution = solve_or_nan(estimators.product(problem), vector, damping)[0]
         else:
             matrix = curvature.matrix[1] if structure == "ekfac" else curvature.inverse or curvature.matrix
             solution = matrix.solve(vector, damping=damping)
@@ -155,7 +153,9 @@ def _update(
 def _prepared(setup: Setup, structure: str, problem: Problem) -> Problem:
     if setup.kind is not None or structure == "operator":
         return problem
-    exact = _curvature.has_few_outputs(problem) and (structure == "dense" or problem.independent)
+    exact = _curvature.has_few_outputs(problem) and (
+        structure == "dense" or problem.terms[0].model.independent
+    )
     return _curvature.with_kind(problem, "exact" if exact else "sampled")
 
 
@@ -165,15 +165,14 @@ def _estimate(structure: str, problem: Problem, old: PyTree, decay: Any) -> tupl
         return (), ()
     if structure == "dense":
         return blend(old, _curvature.dense_of_batch(problem), decay), ()
-    if problem.options.kind != "sampled" and not problem.independent:
+    if not problem.directions.are_random and not problem.terms[0].model.independent:
         raise ValueError(
             f"kind must be 'sampled' for structure={structure!r} and a model whose examples may interact, "
-            f"got {problem.options.kind!r}"
+            f"got {type(problem.directions).__name__.lower()!r}"
         )
-    network = _curvature.network_of(problem)
     if structure == "diagonal":
-        return blend(old, Diagonal(*_statistics.squares(problem, network)), decay), ()
+        return blend(old, estimators.diagonal(problem), decay), ()
     if structure == "ekfac":
-        return _curvature.running_ekfac(problem, network, old, decay), ()
-    matrix = blend(old, _statistics.kronecker(problem, network), decay)
+        return _curvature.running_ekfac(problem, old, decay), ()
+    matrix = blend(old, estimators.kronecker(problem, _curvature.MAX_FACTOR), decay)
     return matrix, matrix.decomposed()

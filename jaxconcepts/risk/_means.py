@@ -10,24 +10,15 @@ from jaxconcepts._core import (
     Array,
     ArrayLike,
     AxisName,
-    Batch,
-    Model,
     PyTree,
-    align,
     as_float,
     check_count,
     compiled,
     expand_weights,
-    harmless,
-    live_examples,
     nan_unless,
-    observation_shape,
     option,
     psum,
-    stand_in,
-    unpack,
 )
-from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.risk._weights import divisor, drop_unweighted
 
 
@@ -107,47 +98,3 @@ def expected(
     if losses.ndim != 1:
         raise ValueError(f"loss_fn must return a scalar for one sample, got shape {losses.shape[1:]}")
     return Estimate(jnp.mean(losses), jnp.std(losses, ddof=1) / num_samples**0.5)
-
-
-@compiled("model", "likelihood", "axis_name")
-def nll(
-    model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, *, axis_name: AxisName = None
-) -> Array:
-    """The mean negative log likelihood per observation, `−Σ w·log p(y | model(params, x)) / Σ w`.
-
-    Args:
-        model: `model(params, inputs) -> outputs`, with examples along axis 0.
-        likelihood: The distribution of a target given its outputs.
-        params: A pytree.
-        batch: `(inputs, targets)` or `(inputs, targets, weights)`. An example without any weight may hold
-            anything, NaN included: the model sees another example's inputs in its place.
-        axis_name: Under `shard_map`, the axis over which the batch is split.
-
-    Examples:
-        >>> batch = np.array([1.0, np.nan]), np.array([1, 0]), np.array([1, 0])
-        >>> print(f"{jc.risk.nll(jnp.multiply, jc.likelihoods.bernoulli(), 0.0, batch):.5f}")
-        0.69315
-    """
-    if not hasattr(likelihood, "nll"):
-        raise ValueError(f"likelihood must have a method nll, as `categorical()` has, got {likelihood!r}")
-    inputs, targets, weights = unpack(batch)
-    if targets is None:
-        raise ValueError("batch must hold targets to have a likelihood, got None")
-    if weights is not None and jnp.ndim(weights):
-        live = live_examples(weights)
-        inputs = harmless(inputs, live, stand_in(inputs, live, axis_name))
-    outputs = model(params, inputs)
-    if not hasattr(outputs, "shape"):
-        raise ValueError(f"model must return one array, got {type(outputs).__name__}")
-    shape = observation_shape(outputs.shape)
-    if weights is not None:
-        # Cuts the gradient of whatever a likelihood makes of a padded observation.
-        live = align(expand_weights(weights, shape) != 0, outputs.ndim)
-        outputs = jnp.where(live, outputs, jax.lax.stop_gradient(outputs))
-    losses = likelihood.nll(outputs, targets)
-    if losses.shape != shape:
-        raise ValueError(
-            f"likelihood.nll must give one loss an observation, {shape} for outputs of shape "
-            f"{outputs.shape}, got {losses.shape}"
-        )
-    return empirical(losses, weights, axis_name=axis_name)

@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 
 import jaxconcepts as jc
-from jaxconcepts.fisher._finder import proves_independence
+from jaxconcepts._network import TracedModel
 from tests.fisher.reference import assert_close, normal
 
 WIDTH = 4
+
+
+def proves_independence(model, leaves, inputs):
+    return TracedModel(lambda *args: (model(*args),), leaves, inputs).independent
 
 
 def convolve(x, w, **options):

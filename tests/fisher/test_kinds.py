@@ -102,7 +102,7 @@ def test_very_confident_classifier_keeps_its_tiny_curvature(structure):
 def test_directions_beyond_one_chunk(monkeypatch):
     arguments = CATEGORICAL, mlp_params(7), (normal(3, 4), None)
     whole = jc.fisher.kfac(mlp, *arguments).to_dense()
-    monkeypatch.setattr("jaxconcepts.fisher._sweep.CHUNK_ENTRIES", 150)
+    monkeypatch.setattr("jaxconcepts._core._chunks._CPU_CHUNK_ENTRIES", 150)
     assert_close(jc.fisher.kfac(lambda *args: mlp(*args), *arguments).to_dense(), whole)
 
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 from jax.extend.core import Jaxpr, Literal, primitives
 
-from jaxconcepts.fisher._finder._jaxprs import CALLS, body
-from jaxconcepts.fisher._finder._search import Address
-from jaxconcepts.fisher._finder._views import IDENTITIES, RESHAPES
+from jaxconcepts._core import jaxprs
+from jaxconcepts._network._search import Address
+from jaxconcepts._network._views import IDENTITIES, RESHAPES
 
 Origin: TypeAlias = int | Address | None
 """A value is a leaf, the result of the equation at an address, or neither, up to rearrangement."""
@@ -30,8 +30,8 @@ def find_addends(jaxpr: Jaxpr, num_leaves: int) -> dict[Address, int]:
         for index, eqn in enumerate(jaxpr.eqns):
             operands: list[Origin] = read(eqn.invars)
             results: list[Origin] = [(*at, index)]
-            if eqn.primitive in CALLS or eqn.primitive is primitives.scan_p:
-                results = walk(body(eqn)[0], operands, (*at, index))
+            if jaxprs.is_call(eqn) or eqn.primitive is primitives.scan_p:
+                results = walk(jaxprs.bodies(eqn)[0][0], operands, (*at, index))
             elif eqn.primitive in _PASSING or eqn.primitive.name in IDENTITIES:
                 results = operands
             elif eqn.primitive is primitives.add_p:

@@ -1,6 +1,6 @@
-"""A Fisher matrix with only its diagonal stored."""
+"""A matrix with only its diagonal stored."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._core import Array, ArrayLike, PyTree, precise
-from jaxconcepts.fisher._matrix import as_vector, check_dense_size, damped
+from jaxconcepts.matrices._merge import Assumptions, weighted_mean, with_stored_assumptions
+from jaxconcepts.matrices._vectors import as_vector, check_dense_size, damped
 
 
 class Diagonal(NamedTuple):
@@ -17,6 +18,16 @@ class Diagonal(NamedTuple):
     entries: PyTree
     """Shaped like the parameters."""
     num_observations: Array
+    assumed: Assumptions = None
+
+    @property
+    def bases(self) -> tuple[None, ...]:
+        """As for an `EigenKronecker` without layers. So is `spectrum`."""
+        return (None,) * len(jax.tree.leaves(self.entries))
+
+    @property
+    def spectrum(self) -> PyTree:
+        return self.entries
 
     @precise()
     def matvec(self, vector: PyTree) -> PyTree:
@@ -57,6 +68,18 @@ class Diagonal(NamedTuple):
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         noise = optax.tree.random_like(key, self.entries)
         return jax.tree.map(lambda draw, precision: draw / jnp.sqrt(precision), noise, self._plus(damping))
+
+    def merged(self, other: "Diagonal") -> "Diagonal":
+        return weighted_mean(self, other)
+
+    def decomposed(self) -> "Diagonal":
+        return self
+
+    def from_eigenbasis(self, vector: PyTree) -> PyTree:
+        return vector
+
+    def _template_for(self, stored: dict[str, Any]) -> "Diagonal":
+        return with_stored_assumptions(self, stored)
 
     def _plus(self, damping: ArrayLike) -> PyTree:
         return jax.tree.map(lambda entries: entries + jnp.asarray(damping, entries.dtype), self.entries)

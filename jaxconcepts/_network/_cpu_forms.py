@@ -66,7 +66,7 @@ def _max_pool(x: Array, **params: Any) -> Array:
     return tuned(x)
 
 
-REWRITES: dict[Primitive, Callable[..., Array]] = {
+CPU_FORMS: dict[Primitive, Callable[..., Array]] = {
     lax.conv_general_dilated_p: _convolution,
     lax.reduce_window_max_p: _max_pool,
 }

@@ -1,14 +1,15 @@
-"""The interface that all Fisher matrices share."""
+"""The vectors that a matrix multiplies, and the checks that all structures share."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, Protocol, TypeVar, runtime_checkable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._core import Array, ArrayLike, PyTree, as_float_tree, check_like, in_range
+from jaxconcepts._core import Array, PyTree, as_float_tree, check_like, in_range, is_none
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,45 +18,20 @@ MAX_DENSE_PARAMS = 32_768
 """A dense matrix of this many rows takes 4 GiB in float32."""
 
 
-@runtime_checkable
-class Matrix(Protocol):
-    """A Fisher matrix `F`, as a mean per observation. Vectors are pytrees shaped like the parameters."""
-
-    @property
-    def num_observations(self) -> Array:
-        """The total weight behind the mean."""
-
-    def matvec(self, vector: PyTree) -> PyTree:
-        """`F v`."""
-
-    def quadratic(self, vector: PyTree) -> Array:
-        """`vᵀ F v`."""
-
-    def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
-        """`(F + damping·I)⁻¹ v`. A singular system gives a result that is not finite."""
-
-    def to_dense(self) -> Array:
-        """`F` as one array in `ravel_pytree` order, for at most 32,768 parameters."""
+def template_of(matrix: Any) -> PyTree:
+    """The shapes and types of the matrix's vectors."""
+    source = getattr(matrix, "diagonal", None) or getattr(matrix, "template", None)
+    if not callable(source) or not hasattr(matrix, "matvec"):
+        raise ValueError(
+            "matrix must have the methods `matvec`, and `diagonal` or `template`, got "
+            f"{type(matrix).__name__}"
+        )
+    return jax.eval_shape(lambda: as_float_tree("matrix", source()))
 
 
-@runtime_checkable
-class StoredMatrix(Matrix, Protocol):
-    """A matrix held as a NamedTuple of arrays, which any checkpoint library can store."""
-
-    def diagonal(self) -> PyTree:
-        """The diagonal, shaped like the parameters."""
-
-    def trace(self) -> Array:
-        """The sum of the diagonal."""
-
-    def eigenvalues(self) -> Array:
-        """All eigenvalues, as a flat array in no particular order."""
-
-    def logdet(self, *, damping: ArrayLike) -> Array:
-        """`log det(F + damping·I)`."""
-
-    def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
-        """A draw from `N(0, (F + damping·I)⁻¹)`, shaped like the parameters."""
+def mask_of(matrix: Any) -> PyTree:
+    """The `mask=` that the matrix was made with."""
+    return jax.tree.map(lambda leaf: leaf is not None, template_of(matrix), is_leaf=is_none)
 
 
 def damped(method: Callable[P, R]) -> Callable[P, R]:
@@ -71,7 +47,14 @@ def damped(method: Callable[P, R]) -> Callable[P, R]:
 
 
 def as_vector(vector: PyTree, params: PyTree) -> PyTree:
-    """`vector` in floats at least as wide as those of `params`, whose structure it must have."""
+    """`vector` in floats at least as wide as those of `params`, whose structure it must have.
+
+    It loses the leaves that a mask has frozen, if it still has them.
+    """
+    with contextlib.suppress(ValueError):  # `check_like` says it better.
+        vector = jax.tree.map(
+            lambda like, leaf: None if like is None else leaf, params, vector, is_leaf=is_none
+        )
     check_like("vector", vector, "params", params)
     vector = as_float_tree("vector", vector)
     return jax.tree.map(lambda leaf, like: leaf.astype(jnp.result_type(leaf, like.dtype)), vector, params)

@@ -40,6 +40,10 @@ class Layout:
         back = [order.index(axis) for axis in range(len(order))]
         return matrices.reshape([self.sizes[axis] for axis in order]).transpose(back).reshape(self.shape)
 
+    def product(self, left: Array | None, right: Array | None, weight: Array) -> Array:
+        """`left ⊗ right` times a weight of this `shape`."""
+        return self.from_matrices(matrix_product(left, right, self.to_matrices(weight)))
+
     def stored(self) -> StoredLayout:
         """For example `{"3x3x4x8 36x8 io": None}` for a convolution from 4 channels to 8."""
         shape, sizes = ("x".join(map(str, lengths)) for lengths in (self.shape, self.sizes))
@@ -54,3 +58,15 @@ class Layout:
 
     def _order(self) -> list[int]:
         return sorted(range(len(self.roles)), key=lambda axis: ROLES.index(self.roles[axis]))
+
+
+def matrix_product(left: Array | None, right: Array | None, matrices: Array) -> Array:
+    """`left ⊗ right` times a weight, that is `left W rightᵀ` for each of its `(blocks, inputs, outputs)`.
+
+    A factor is `(blocks, n, n)`, or `(blocks, n)` if it is diagonal, or `None` for the identity.
+    """
+    if left is not None:
+        matrices = left[:, :, None] * matrices if left.ndim == 2 else left @ matrices
+    if right is not None:
+        matrices = right[:, None] * matrices if right.ndim == 2 else matrices @ right.mT
+    return matrices

@@ -1,43 +1,18 @@
-"""Fisher matrices with a Kronecker product for each layer: K-FAC, and EKFAC in its eigenbasis."""
+"""Matrices with a Kronecker product for each layer: K-FAC, and EKFAC in its eigenbasis."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, ArrayLike, PyTree, align, precise
-from jaxconcepts.fisher._diagonal import Diagonal
-from jaxconcepts.fisher._layout import Layout, StoredLayout
-from jaxconcepts.fisher._matrix import as_vector, damped, dense_of
-
-
-class Factors(NamedTuple):
-    """One layer's `left ⊗ right`. A factor is `(blocks, n, n)`, or `(blocks, n)` if it is diagonal."""
-
-    layout: StoredLayout
-    terms: tuple[tuple[Array, Array], ...]
-    """One `(left, right)`, or two for a weight that is also used transposed. Kept apart, they can merge."""
-
-    def pooled(self) -> tuple[Array, Array]:
-        """The one product that has the same partial traces as the sum of the terms."""
-        if len(self.terms) == 1:
-            return self.terms[0]
-        lefts, rights = zip(*self.terms, strict=True)
-        left_traces, right_traces = ([diagonal_of(f).sum(-1) for f in side] for side in (lefts, rights))
-        total = sum(a * b for a, b in zip(left_traces, right_traces, strict=True))
-        shares = [trace / jnp.where(total == 0, 1, total) for trace in right_traces]
-        return _combination(shares, lefts), _combination(left_traces, rights)
-
-
-class Basis(NamedTuple):
-    """One layer's eigenvectors, as the columns of `(blocks, n, n)` arrays. `None` is the identity."""
-
-    layout: StoredLayout
-    left: Array | None
-    right: Array | None
+from jaxconcepts._core import Array, ArrayLike, PyTree, check_like, nan_where, precise, refuse_if
+from jaxconcepts._network import Layout, StoredLayout
+from jaxconcepts.matrices._diagonal import Diagonal
+from jaxconcepts.matrices._factors import Basis, Factors, diagonal_of, eigh, is_factors
+from jaxconcepts.matrices._merge import Assumptions, differ, weighted_mean, with_stored_assumptions
+from jaxconcepts.matrices._vectors import as_vector, damped, dense_of
 
 
 class EigenKronecker(NamedTuple):
@@ -48,6 +23,7 @@ class EigenKronecker(NamedTuple):
     spectrum: PyTree
     """The eigenvalues, shaped like the parameters."""
     num_observations: Array
+    assumed: Assumptions = None
 
     @precise()
     def matvec(self, vector: PyTree) -> PyTree:
@@ -101,6 +77,24 @@ class EigenKronecker(NamedTuple):
             ],
         )
 
+    def decomposed(self) -> "EigenKronecker":
+        return self
+
+    def merged(self, other: "EigenKronecker") -> "EigenKronecker":
+        check_like("b's bases", other.bases, "a", self.bases)
+        apart = differ(self.bases, other.bases)
+        refuse_if(apart, "a and b must share their eigenvectors; give `ekfac` the same `basis=` for both")
+        mean = weighted_mean(self._replace(bases=()), other._replace(bases=()))
+        return mean._replace(bases=self.bases, spectrum=nan_where(apart, mean.spectrum))
+
+    def _template_for(self, stored: dict[str, Any]) -> "EigenKronecker":
+        """A stored matrix keeps a layer that today's finder would not call one."""
+        found = [(stored.get("bases") or {}).get(str(index)) for index in range(len(self.bases))]
+        bases = [
+            own or (kept and Basis(**_shapes(kept))) for own, kept in zip(self.bases, found, strict=True)
+        ]
+        return with_stored_assumptions(self._replace(bases=tuple(bases)), stored)
+
     def _rotated(self) -> Diagonal:
         return Diagonal(self.spectrum, self.num_observations)
 
@@ -114,6 +108,7 @@ class Kronecker(NamedTuple):
     blocks: PyTree
     """The parameters' tree, with a layer's `Factors` or the diagonal at each leaf."""
     num_observations: Array
+    assumed: Assumptions = None
 
     @precise()
     def matvec(self, vector: PyTree) -> PyTree:
@@ -173,60 +168,42 @@ class Kronecker(NamedTuple):
         def decompose(block: Factors | Array) -> tuple[Basis | None, Array]:
             if not isinstance(block, Factors):
                 return None, block
-            (left_values, left), (right_values, right) = map(_eigh, block.pooled())
+            (left_values, left), (right_values, right) = map(eigh, block.pooled())
             return Basis(block.layout, left, right), _outer(block.layout, left_values, right_values)
 
         blocks, treedef = jax.tree.flatten(self.blocks, is_leaf=is_factors)
         bases, spectrum = zip(*map(decompose, blocks), strict=True)
-        return EigenKronecker(bases, jax.tree.unflatten(treedef, spectrum), self.num_observations)
+        return EigenKronecker(bases, jax.tree.unflatten(treedef, spectrum), *self[1:])
 
+    def merged(self, other: "Kronecker") -> "Kronecker":
+        return weighted_mean(self, other)
 
-def is_factors(node: Any) -> bool:
-    return isinstance(node, Factors)
+    def _template_for(self, stored: dict[str, Any]) -> "Kronecker":
+        """A stored matrix keeps a layer that today's finder would not call one."""
 
+        def as_stored(path: Any, block: Factors | Array) -> Factors | Array:
+            names = (jax.tree_util.keystr((key,), simple=True) for key in path)
+            kept = functools.reduce(
+                lambda node, name: node.get(name, node) if isinstance(node, dict) else node,
+                names,
+                stored.get("blocks"),
+            )
+            if is_factors(block) or not (isinstance(kept, dict) and "layout" in kept):
+                return block
+            terms = ([term[name] for name in sorted(term)] for _, term in sorted(kept["terms"].items()))
+            return Factors(kept["layout"], _shapes(tuple(map(tuple, terms))))
 
-def diagonal_of(factor: Array) -> Array:
-    return factor if factor.ndim == 2 else jnp.diagonal(factor, axis1=1, axis2=2)
-
-
-def each_block(decompose: Callable[[Array], Any], factor: Array) -> Any:
-    """One block after the other: on few CPU cores, two batched LAPACK calls at once wait for each other."""
-    return jax.lax.map(decompose, factor)
-
-
-def add_factors(factors: list[Array]) -> Array:
-    """Their sum, which is diagonal only if all of them are."""
-    if any(factor.ndim == 3 for factor in factors):
-        factors = [jax.vmap(jnp.diag)(factor) if factor.ndim == 2 else factor for factor in factors]
-    return functools.reduce(jnp.add, factors)
-
-
-def matrix_product(left: Array | None, right: Array | None, matrices: Array) -> Array:
-    """`left ⊗ right` times a weight, that is `left W rightᵀ` for each of its `(blocks, inputs, outputs)`."""
-    if left is not None:
-        matrices = left[:, :, None] * matrices if left.ndim == 2 else left @ matrices
-    if right is not None:
-        matrices = right[:, None] * matrices if right.ndim == 2 else matrices @ right.mT
-    return matrices
+        blocks = jax.tree.map_with_path(as_stored, self.blocks, is_leaf=is_factors)
+        return with_stored_assumptions(self._replace(blocks=blocks), stored)
 
 
 def _product(stored: StoredLayout, left: Array | None, right: Array | None, weight: Array) -> Array:
-    layout = Layout.from_stored(stored)
-    return layout.from_matrices(matrix_product(left, right, layout.to_matrices(weight)))
+    return Layout.from_stored(stored).product(left, right, weight)
 
 
 def _outer(layout: StoredLayout, left: Array, right: Array) -> Array:
     return Layout.from_stored(layout).from_matrices(left[:, :, None] * right[:, None, :])
 
 
-def _eigh(factor: Array) -> tuple[Array, Array | None]:
-    if factor.ndim == 2:
-        return factor, None
-    values, vectors = each_block(jnp.linalg.eigh, factor)
-    return jnp.maximum(values, 0), vectors  # A factor is a sum of squares: anything below is rounding.
-
-
-def _combination(weights: list[Array], factors: tuple[Array, ...]) -> Array:
-    return add_factors(
-        [align(weight, factor.ndim) * factor for weight, factor in zip(weights, factors, strict=True)]
-    )
+def _shapes(stored: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), stored)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
 from jaxconcepts._core import Array, Shape
-from jaxconcepts.fisher._finder._views import Axis, Run, View, regroup
-from jaxconcepts.fisher._layout import BLOCK, INPUT, OUTPUT, Layout
+from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout
+from jaxconcepts._network._rewrites import by_group, is_ragged_dot
+from jaxconcepts._network._views import Axis, Run, View, regroup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,15 @@ class Use:
     roles: dict[Run, str]
     input_axes: Sequence[Axis | None]
     result_axes: Sequence[Axis | None]
-    read_inputs: Callable[[Array], Array] = lambda operand: operand
+    read_inputs: Callable[..., Array] = lambda operand: operand
+    """Takes the operands that are not the weight."""
+    route: Callable[..., Array] | None = None
+    """For experts: takes an array of rows and those operands, and gives each block its own rows."""
+
+    @property
+    def copies(self) -> int:
+        """In how many blocks each row of the result appears."""
+        return _count(self.result_axes[0] or ()) if self.route else 1
 
     def layout(self, shape: Shape) -> Layout:
         runs = _in_storage_order(self._all_roles())
@@ -35,16 +44,20 @@ class Use:
         sizes = tuple(_count(group) for _, group in groups)
         return Layout(shape, sizes, "".join(str(role) for role, _ in groups))
 
-    def inputs(self, operand: Array) -> Array:
-        """The other operand as `(blocks, *rows, inputs)`. An embedding has one input, the row's index."""
-        read = self.read_inputs
-        for _ in self.view.loops:
-            read = jax.vmap(read)
-        return self._arrange(read(operand), self.input_axes)
+    def inputs(self, operands: Sequence[Array]) -> Array:
+        """The other operands as `(blocks, *rows, inputs)`. An embedding has one input, the row's index."""
+        return self._arrange(self._at_each_step(self.read_inputs)(*operands), self.input_axes)
 
-    def cotangents(self, cotangent: Array) -> Array:
+    def cotangents(self, cotangent: Array, operands: Sequence[Array]) -> Array:
         """The result's cotangent as `(blocks, *rows, outputs)`."""
+        if self.route is not None:
+            cotangent = self._at_each_step(self.route)(cotangent, *operands)
         return self._arrange(cotangent, self.result_axes)
+
+    def _at_each_step(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        for _ in self.view.loops:
+            function = jax.vmap(function)
+        return function
 
     def _all_roles(self) -> dict[Run, str]:
         return self.roles | {run: BLOCK for axis in self.view.loops for run in axis or ()}
@@ -78,6 +91,8 @@ def recognise(eqn: JaxprEqn, position: int, view: View) -> Use | None:
         use = _convolution(eqn, view)
     elif eqn.primitive is primitives.gather_p and position == 0:
         use = _embedding(eqn, view)
+    elif is_ragged_dot(eqn) and position == 1:
+        use = _experts(eqn, view)
     else:
         return None
     result: Any = eqn.outvars[0].aval
@@ -98,6 +113,21 @@ def _dense(eqn: JaxprEqn, position: int, view: View) -> Use:
         _roles(blocks, [view.axes[axis] for axis in contracted[position]], free),
         [view.axes[partners[axis]] if axis in partners else None for axis in range(other.ndim)],
         [*blocks, *free, *rows] if position == 0 else [*blocks, *rows, *free],
+    )
+
+
+def _experts(eqn: JaxprEqn, view: View) -> Use:
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (group,), ((_, (contracted,)), _) = numbers.rhs_group_dimensions, numbers.dot_dimension_numbers
+    experts, inputs, outputs = (view.axes[axis] for axis in (group, contracted, 3 - group - contracted))
+    return Use(
+        "dense",
+        view,
+        _roles([experts], [inputs], [outputs]),
+        [experts, None, inputs],
+        [experts, None, outputs],
+        by_group,
+        lambda rows, _, sizes: by_group(rows, sizes),
     )
 
 
@@ -152,11 +182,10 @@ def _embedding(eqn: JaxprEqn, view: View) -> Use | None:
     size = _count(vocabulary)
 
     def row_indices(indices: Array) -> Array:
-        """The same gather from a table of row numbers, which wraps, clips or drops as the real one does."""
+        """The same gather from a table of row numbers, which drops what the real one's gradient drops."""
         table = jnp.arange(size).reshape([size if axis in cut else 1 for axis in range(len(features))])
-        return jax.lax.gather(
-            table, indices, numbers, (1,) * table.ndim, mode=eqn.params["mode"], fill_value=size
-        )
+        mode = "clip" if eqn.params["mode"] is jax.lax.GatherScatterMode.CLIP else "fill"
+        return jax.lax.gather(table, indices, numbers, (1,) * table.ndim, mode=mode, fill_value=size)
 
     return Use(
         "embedding",

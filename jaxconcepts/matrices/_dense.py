@@ -1,6 +1,6 @@
-"""A Fisher matrix with every entry stored."""
+"""A matrix with every entry stored."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxconcepts._core import Array, ArrayLike, PyTree, precise
-from jaxconcepts.fisher._matrix import as_vector, damped
+from jaxconcepts.matrices._merge import Assumptions, weighted_mean, with_stored_assumptions
+from jaxconcepts.matrices._vectors import as_vector, damped
 
 
 class Dense(NamedTuple):
@@ -20,6 +21,7 @@ class Dense(NamedTuple):
     template: PyTree
     """Zeros shaped like the parameters."""
     num_observations: Array
+    assumed: Assumptions = None
 
     @precise()
     def matvec(self, vector: PyTree) -> PyTree:
@@ -64,6 +66,9 @@ class Dense(NamedTuple):
         draw = solve_triangular(self.cholesky(damping), noise, lower=True, trans="T")
         return ravel_pytree(self.template)[1](draw)
 
+    def merged(self, other: "Dense") -> "Dense":
+        return weighted_mean(self, other)
+
     @precise()
     def cholesky(self, damping: ArrayLike) -> Array:
         """The lower triangular `L` with `L Lᵀ = F + damping·I`, or NaN if there is none."""
@@ -78,6 +83,9 @@ class Dense(NamedTuple):
             return upper.T * jnp.sign(jnp.diag(upper))[None]
 
         return jax.lax.cond(jnp.isnan(plain).any() & (damping > 0), repaired, lambda: plain)
+
+    def _template_for(self, stored: dict[str, Any]) -> "Dense":
+        return with_stored_assumptions(self, stored)
 
 
 def _is_rounding(eigenvalues: Array) -> Array:

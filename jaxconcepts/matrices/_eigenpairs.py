@@ -1,30 +1,35 @@
-"""The largest eigenvalues of a Fisher matrix, and their eigenvectors."""
+"""The largest eigenvalues of a matrix, and their eigenvectors."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from matfree import decomp
 
-from jaxconcepts._core import Array, PyTree, as_float_tree, check_count, nan_where, precise
-from jaxconcepts.fisher._dense import Dense
-from jaxconcepts.fisher._diagonal import Diagonal
-from jaxconcepts.fisher._kronecker import EigenKronecker, Kronecker
-from jaxconcepts.fisher._matrix import Matrix
-from jaxconcepts.fisher._operator import Operator
+from jaxconcepts._core import Array, PyTree, check_count, in_range, nan_where, precise
+from jaxconcepts.matrices._protocol import Matrix
+from jaxconcepts.matrices._vectors import template_of
 
 _LANCZOS_STEPS = 24
 _MAX_RESTARTS = 200
 _MAX_DIRECT = 2048  # Up to here, decomposing a dense matrix takes about a second.
 
 
-@precise("k")
-def eigenpairs(key: Array, matrix: Matrix, k: int) -> tuple[Array, PyTree]:
+@precise("k", "tolerance")
+def eigenpairs(key: Array, matrix: Matrix, k: int, *, tolerance: float | None = None) -> tuple[Array, PyTree]:
     """The `k` largest eigenvalues in descending order, and their unit eigenvectors.
 
     An operator or a large dense matrix goes through restarted Lanczos iterations, one eigenpair after the
     other so that a repeated eigenvalue is found each time. A pair that does not converge is NaN.
+
+    Args:
+        key: For the iterations' starts.
+        matrix: Any structure.
+        k: How many pairs.
+        tolerance: The iterations stop at a residual `‖F v − λ v‖` of this times the largest eigenvalue.
+            The default is the rounding error to the power ⅔: 2e-5 in float32, 4e-11 in float64.
 
     Returns:
         `(k,)` values, and a pytree like the parameters with a leading axis of `k` vectors.
@@ -32,36 +37,30 @@ def eigenpairs(key: Array, matrix: Matrix, k: int) -> tuple[Array, PyTree]:
     Examples:
         >>> batch = np.diag([1.0, 2.0, 3.0]), None
         >>> matrix = jc.fisher.operator(lambda w, x: x @ w, jc.likelihoods.gaussian(), np.zeros(3), batch)
-        >>> values, vectors = jc.fisher.eigenpairs(jax.random.key(0), matrix, 2)
+        >>> values, vectors = jc.matrices.eigenpairs(jax.random.key(0), matrix, 2)
         >>> print(f"{values[0]:.3f} {values[1]:.3f}", vectors.shape)
         3.000 1.333 (2, 3)
     """
     check_count("k", k)
-    if not isinstance(matrix, Dense | Diagonal | Kronecker | EigenKronecker | Operator):
-        raise ValueError(f"matrix must be a Fisher matrix, got {type(matrix).__name__}")
-    template = as_float_tree(
-        "params", matrix.template() if isinstance(matrix, Operator) else matrix.diagonal()
-    )
-    flat, unravel = ravel_pytree(template)
+    flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, template_of(matrix)))
+    accepted = jnp.finfo(flat.dtype).eps ** (2 / 3) if tolerance is None else in_range("tolerance", tolerance)
     if k > flat.size:
         raise ValueError(f"k must be at most the number of parameters, {flat.size}, got {k}")
 
-    if isinstance(matrix, Dense) and flat.size <= _MAX_DIRECT:
-        values, vectors = jnp.linalg.eigh(matrix.entries)
+    if hasattr(matrix, "decomposed"):
+        spectral = matrix.decomposed()
+        values, positions = jax.lax.top_k(spectral.eigenvalues(), k)
+        units = jax.vmap(unravel)(jax.nn.one_hot(positions, flat.size, dtype=flat.dtype))
+        return values, jax.vmap(spectral.from_eigenbasis)(units)
+    if hasattr(matrix, "eigenvalues") and flat.size <= _MAX_DIRECT:
+        values, vectors = jnp.linalg.eigh(matrix.to_dense())
         return values[::-1][:k], jax.vmap(unravel)(vectors.T[::-1][:k])
-    if isinstance(matrix, Dense | Operator):
-        starts = jax.random.normal(key, (k, flat.size), flat.dtype)
-        values, vectors = _deflate(lambda x: ravel_pytree(matrix.matvec(unravel(x)))[0], starts)
-        return values, jax.vmap(unravel)(vectors)
-    spectral = matrix.decomposed() if isinstance(matrix, Kronecker) else matrix
-    values, positions = jax.lax.top_k(spectral.eigenvalues(), k)
-    units = jax.vmap(unravel)(jax.nn.one_hot(positions, flat.size, dtype=flat.dtype))
-    return values, units if isinstance(spectral, Diagonal) else jax.vmap(spectral.from_eigenbasis)(units)
+    starts = jax.random.normal(key, (k, flat.size), flat.dtype)
+    values, vectors = _deflate(lambda x: ravel_pytree(matrix.matvec(unravel(x)))[0], starts, accepted)
+    return values, jax.vmap(unravel)(vectors)
 
 
-def _deflate(matvec: Callable[[Array], Array], starts: Array) -> tuple[Array, Array]:
-    tolerance = jnp.finfo(starts.dtype).eps ** (2 / 3)
-
+def _deflate(matvec: Callable[[Array], Array], starts: Array, tolerance: Any) -> tuple[Array, Array]:
     def next_pair(found: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
         values, vectors = found
 
@@ -70,10 +69,17 @@ def _deflate(matvec: Callable[[Array], Array], starts: Array) -> tuple[Array, Ar
 
         def unconverged(state: tuple[Array, Array, Array, Array]) -> Array:
             value, _, residual, _ = state
-            return residual > tolerance * jnp.maximum(values[0], jnp.abs(value))
+            return residual > tolerance * jnp.maximum(jnp.abs(values[0]), jnp.abs(value))
 
         def restart(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-            return *_top_ritz_pair(lambda x: project(matvec(x)), project(state[1])), state[3] + 1
+            return *_top_ritz_pair(deflated, project(state[1])), state[3] + 1
+
+        def deflated(x: Array) -> Array:
+            # A pair that is found sinks below the rest, which may be negative.
+            return project(matvec(project(x))) + floor * (x - project(x))
+
+        first = project(starts[index])
+        floor = jnp.minimum(2 * first @ matvec(first) / (first @ first), 0)
 
         start = jnp.zeros_like(values[0]), starts[index], jnp.full_like(values[0], jnp.inf), jnp.array(0)
         last = jax.lax.while_loop(

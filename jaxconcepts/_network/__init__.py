@@ -1,0 +1,60 @@
+"""A model, traced: its layers, whether its examples interact, and backward passes in chunks.
+
+It is the only code that reads a model's jaxpr, and it knows no likelihood. Finding layers and splitting a
+batch add speed and structure, and never decide what is right.
+"""
+
+from jaxconcepts._network._gradients import (
+    Gradients,
+    LayerGradients,
+    LeafGradients,
+    Rows,
+    has_disjoint_rows,
+    is_index,
+    prefers_gram,
+)
+from jaxconcepts._network._interaction import INTERACTION, by_interaction, compared
+from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout, StoredLayout, matrix_product
+from jaxconcepts._network._model import Outputs, TracedModel
+from jaxconcepts._network._network import Layer, Network, with_common_layers
+from jaxconcepts._network._parameters import Parameters, with_parameters
+from jaxconcepts._network._passes import (
+    Chunk,
+    NoForwardModeError,
+    Seeds,
+    linearised,
+    map_gradients,
+    reduce_gradients,
+)
+
+__all__ = [
+    "BLOCK",
+    "INPUT",
+    "INTERACTION",
+    "OUTPUT",
+    "Chunk",
+    "Gradients",
+    "Layer",
+    "LayerGradients",
+    "Layout",
+    "LeafGradients",
+    "Network",
+    "NoForwardModeError",
+    "Outputs",
+    "Parameters",
+    "Rows",
+    "Seeds",
+    "StoredLayout",
+    "TracedModel",
+    "by_interaction",
+    "compared",
+    "has_disjoint_rows",
+    "is_index",
+    "linearised",
+    "map_gradients",
+    "matrix_product",
+    "prefers_gram",
+    "reduce_gradients",
+    "with_common_layers",
+    "with_parameters",
+]

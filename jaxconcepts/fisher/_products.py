@@ -1,0 +1,94 @@
+"""Products with the Fisher matrix, by differentiating the model."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxconcepts._core import (
+    Array,
+    PyTree,
+    chunk_entries,
+    replace_padding,
+    sum_over_chunks,
+    varying_like,
+    weighted,
+)
+from jaxconcepts._network import NoForwardModeError, linearised
+from jaxconcepts.fisher._directions import Observations
+from jaxconcepts.fisher._problem import Problem, TracedTerm
+
+
+def product(problem: Problem) -> Callable[[PyTree], PyTree]:
+    """`v ↦ F v`, within one trace."""
+    parts = [total_product(problem, term) for term in problem.terms]
+
+    def matvec(vector: PyTree) -> PyTree:
+        given = jax.tree.leaves(vector)
+        mean = problem.mean([part(given) for part in parts])
+        return problem.treedef.unflatten(optax.tree.cast_like(mean, given))
+
+    return matvec
+
+
+def gram(problem: Problem, vectors: Sequence[PyTree]) -> Array:
+    """`vᵢᵀ F vⱼ` for a few vectors, at one pass forwards for each and none backwards."""
+
+    def of_term(term: TracedTerm) -> Array:
+        outputs, pushforward, _ = linearised(term.model, term.model.safe_inputs())
+        heads = term.heads(term.observations, outputs)
+        changes = [pushforward(_tangents(term, jax.tree.leaves(vector))) for vector in vectors]
+        changes = [
+            tuple(weighted(h.observations.weights != 0, u) for h, u in zip(heads, own, strict=True))
+            for own in changes
+        ]
+        pushed = [problem.directions.product(heads, change) for change in changes]
+        return jnp.array([[optax.tree.vdot(a, b) for b in pushed] for a in changes])
+
+    matrix = problem.mean(list(map(of_term, problem.terms)))
+    return (matrix + matrix.T) / 2
+
+
+def has_products(term: TracedTerm) -> bool:
+    """False for a model with only a backward pass."""
+    try:
+        jax.eval_shape(lambda: linearised(term.model, term.model.inputs)[0])
+    except NoForwardModeError:
+        return False
+    return True
+
+
+def total_product(problem: Problem, term: TracedTerm) -> Callable[[list[Array]], list[Array]]:
+    """The product with a term's sum over this device. Examples that may interact stay together."""
+    model = term.model
+
+    def on(inputs: PyTree, observations: Sequence[Observations]) -> Callable[[list[Array]], list[Array]]:
+        outputs, pushforward, pullback = linearised(model, inputs)
+        heads = term.heads(observations, outputs)
+
+        def multiply(vector: list[Array]) -> list[Array]:
+            pushed = problem.directions.product(heads, pushforward(_tangents(term, vector)))
+            return pullback(optax.tree.cast_like(pushed, outputs))
+
+        return multiply
+
+    def of_chunk(vector: list[Array], chunk: PyTree, fresh: Array) -> list[Array]:
+        inputs, live, observations = chunk
+        inputs = inputs if live is None else replace_padding(inputs, live, substitute)
+        return on(inputs, [own._replace(weights=weighted(fresh, own.weights)) for own in observations])(
+            vector
+        )
+
+    chunk_size = problem.chunk_size or chunk_entries() * model.size // max(
+        model.batched.search.forward_entries, 1
+    )
+    if chunk_size >= model.size or not model.independent:
+        return on(model.safe_inputs(), term.observations)
+    substitute, examples = model.stand_in(), (model.inputs, model.live, term.observations)
+    return lambda vector: sum_over_chunks(functools.partial(of_chunk, vector), examples, chunk_size)
+
+
+def _tangents(term: TracedTerm, vector: list[Array]) -> list[Array]:
+    return varying_like(optax.tree.cast_like(vector, term.model.leaves), term.model.leaves)

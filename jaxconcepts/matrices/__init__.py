@@ -1,0 +1,42 @@
+"""The structures that a curvature matrix can have, and their algebra."""
+
+from jaxconcepts.matrices._dense import Dense
+from jaxconcepts.matrices._diagonal import Diagonal
+from jaxconcepts.matrices._eigenpairs import eigenpairs
+from jaxconcepts.matrices._factors import Basis as Basis
+from jaxconcepts.matrices._factors import Factors as Factors
+from jaxconcepts.matrices._factors import add_factors as add_factors
+from jaxconcepts.matrices._factors import diagonal_of as diagonal_of
+from jaxconcepts.matrices._factors import each_block as each_block
+from jaxconcepts.matrices._factors import eigh as eigh
+from jaxconcepts.matrices._factors import is_factors as is_factors
+from jaxconcepts.matrices._hessian import hessian
+from jaxconcepts.matrices._kronecker import EigenKronecker, Kronecker
+from jaxconcepts.matrices._low_rank import LowRank
+from jaxconcepts.matrices._merge import UNIT_DISPERSION as UNIT_DISPERSION
+from jaxconcepts.matrices._merge import Assumptions as Assumptions
+from jaxconcepts.matrices._merge import merge
+from jaxconcepts.matrices._merge import observations_of as observations_of
+from jaxconcepts.matrices._operator import Operator
+from jaxconcepts.matrices._protocol import Matrix, StoredMatrix
+from jaxconcepts.matrices._solve import conjugate_gradients as conjugate_gradients
+from jaxconcepts.matrices._solve import solve_or_nan as solve_or_nan
+from jaxconcepts.matrices._vectors import as_vector as as_vector
+from jaxconcepts.matrices._vectors import check_dense_size as check_dense_size
+from jaxconcepts.matrices._vectors import dense_of as dense_of
+from jaxconcepts.matrices._vectors import mask_of as mask_of
+from jaxconcepts.matrices._vectors import template_of as template_of
+
+__all__ = [
+    "Dense",
+    "Diagonal",
+    "EigenKronecker",
+    "Kronecker",
+    "LowRank",
+    "Matrix",
+    "Operator",
+    "StoredMatrix",
+    "eigenpairs",
+    "hessian",
+    "merge",
+]
