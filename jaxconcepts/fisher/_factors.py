@@ -105,13 +105,14 @@ def _row_weights(term: TracedTerm, chunk: Chunk, uses: Sequence[Rows], whole_bat
     if not whole_batch:
         weights = weights[:, 0] * chunk.is_new / sum(use.num_rows for use in uses)
         return [align(weights, use.inputs.ndim) for use in uses]
-    rows = [_within_a_batch(use, weights[0] if term.model.live is not None else None) for use in uses]
+    relative = divide(weights[0] * psum(jnp.sum(weights != 0), axis_name), term.weight)
+    rows = [_within_a_batch(use, None if term.model.live is None else relative) for use in uses]
     scale = divide(term.weight * chunk.is_new[0], psum(sum(map(_by_block, rows)), axis_name))
     return [own * align(scale[None, None], own.ndim) for own in rows]
 
 
 def _within_a_batch(use: Rows, weights: Array | None) -> Array:
-    """The rows' weights, where only their shape tells whose they are.
+    """The rows' weights, from the examples' as multiples of the mean. Only a shape tells whose a row is.
 
     A row that has no weight of its own counts if it has a cotangent, as a graph's unlabelled nodes do.
     """
@@ -123,9 +124,7 @@ def _within_a_batch(use: Rows, weights: Array | None) -> Array:
     axes = axes or [axis for axis, length in lengths.items() if length % len(weights) == 0]
     if len(axes) != 1:
         return feeds
-    own = jnp.repeat(
-        divide(weights, divide(jnp.sum(weights), jnp.sum(weights != 0))), lengths[axes[0]] // len(weights)
-    )
+    own = jnp.repeat(weights, lengths[axes[0]] // len(weights))
     own = jnp.expand_dims(own, [axis for axis in range(feeds.ndim) if axis != axes[0]])
     return jnp.where(own == 0, feeds, own)
 

@@ -67,8 +67,8 @@ def from_distribution(make: Callable[[Array], Any]) -> FromDistribution:
     Examples:
         >>> import distrax
         >>> likelihood = jc.likelihoods.from_distribution(lambda means: distrax.Laplace(means, 0.5))
-        >>> print(likelihood.nll([0.0, 1.0], [1.0, 1.0]))
-        [2. 0.]
+        >>> print(likelihood.nll([0.0, 3.0], [1.0, 1.0]))
+        [2. 4.]
     """
     if not callable(make):
         raise ValueError(f"make must be a function of the outputs, got {type(make).__name__}")

@@ -65,7 +65,8 @@ def _deflate(matvec: Callable[[Array], Array], starts: Array, tolerance: Any) ->
         values, vectors = found
 
         def project(x: Array) -> Array:
-            return x - (vectors @ x) @ vectors
+            x -= (vectors @ x) @ vectors
+            return x - (vectors @ x) @ vectors  # Again, since the first may cancel nearly all of it.
 
         def unconverged(state: tuple[Array, Array, Array, Array]) -> Array:
             value, _, residual, _ = state

@@ -178,7 +178,7 @@ def weights_used_in_other_ways():
     }
     shapes |= {"squared": (4, 4), "low_rank": (4, CLASSES), "unused": (2, 2), "empty": (0, 2)}
     params = {name: normal(*shape, seed=len(name)) / 2 for name, shape in shapes.items()}
-    return model, params | {"none": None}, normal(EXAMPLES, 4), 3
+    return model, params | {"none": None}, normal(EXAMPLES, 4), 1
 
 
 @register(INDEPENDENT)
