@@ -65,16 +65,19 @@ def precise(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def pinned(function: Callable[..., R], *, donate: Collection[str] = (), **fixed: Any) -> Callable[..., R]:
+def pinned(
+    function: Callable[..., R], *, donate: Collection[str] = (), steady: Collection[str] = (), **fixed: Any
+) -> Callable[..., R]:
     """`function(**fixed, **arguments)` for a loop, which traces the functions in `fixed` only for new shapes.
 
     The other arguments are given by name and are pytrees of arrays. Those named in `donate` are used up.
+    They and those in `steady` keep their shapes and types, which are therefore not compared at each call.
     """
     if is_tracing():
         return lambda **arguments: _call(function, fixed | arguments)
     held, rest, functions = _taken_apart(_converted(fixed, fixed), fixed)
 
-    programs = Cache(_MAX_SHAPES)
+    programs, unchanging = Cache(_MAX_SHAPES), {*donate, *steady}
 
     def prepare(arguments: dict[str, PyTree]) -> Callable[[list[Any]], R]:
         # Numbers in place of the arrays show where each comes to lie among the fixed ones.
@@ -93,9 +96,9 @@ def pinned(function: Callable[..., R], *, donate: Collection[str] = (), **fixed:
         return lambda given: program(arranged(given))
 
     def call(**arguments: PyTree) -> R:
-        given, structure = jax.tree.flatten(arguments)
-        key = structure, tuple(map(jax.typeof, given))
-        return (programs.get(key) or programs.put(key, prepare(arguments)))(given)
+        leaves, structure = jax.tree.flatten({k: v for k, v in arguments.items() if k not in unchanging})
+        key = structure, *map(jax.typeof, leaves)
+        return (programs.get(key) or programs.put(key, prepare(arguments)))(jax.tree.leaves(arguments))
 
     return call
 

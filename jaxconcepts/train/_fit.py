@@ -27,7 +27,8 @@ from jaxconcepts._core import (
 from jaxconcepts.train._batches import BatchSize, Dataset, is_stream, seed_of
 from jaxconcepts.train._loop import ArrayLoop, Loop, StreamLoop, firm
 from jaxconcepts.train._result import FitResult, Position
-from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point, Task, taking_extras
+from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point
+from jaxconcepts.train._task import Task
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 _LONGEST_STRIDE = 4096
@@ -101,7 +102,7 @@ def fit(
     check_count("callback_every", callback_every)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of the result so far, got {callback!r}")
-    task = Task(objective, taking_extras(optimizer), model_fn, axis_name)
+    task = Task.of(objective, optimizer, model_fn, axis_name)
     loop: Loop
     if is_stream(data):
         _check_stream(batch_size, target_loss)
@@ -159,7 +160,7 @@ def _start(
     )
     check_like("resume.params", point.params, "params", params)
     check_like("resume.position.epoch", point.position.epoch, "batch_size", counts)
-    expected = jax.eval_shape(lambda params: task.optimizer.init(params), params)
+    expected = jax.eval_shape(lambda params: task.init(params), params)
     check_like("resume.opt_state", opt_state, "this optimizer's state", expected)
     return firm((point, opt_state))
 

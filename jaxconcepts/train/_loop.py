@@ -15,7 +15,8 @@ from jaxconcepts.train._batches import Dataset, from_stream
 from jaxconcepts.train._placement import mesh_of, renew, replicated
 from jaxconcepts.train._programs import conclude, stream_step, stretch
 from jaxconcepts.train._result import FitResult
-from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run, Task
+from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
+from jaxconcepts.train._task import Task
 
 
 class Loop:
@@ -35,7 +36,7 @@ class Loop:
         self.records: list[PyTree] = []
         self.mesh = mesh_of((start, data))
         # Outside `jit`, `init` lays out its state as the parameters are; within, it would be replicated.
-        opt_state = firm(task.optimizer.init(start.params)) if opt_state is None else opt_state
+        opt_state = firm(task.init(start.params)) if opt_state is None else opt_state
         self.run = Run(start, start, opt_state, np.zeros((), np.int32))  # type: ignore[arg-type]
         del opt_state
         self.disown()
@@ -112,7 +113,12 @@ class ArrayLoop(Loop):
     ) -> None:
         super().__init__(task, start, opt_state, steps, dataset)
         self.dataset = dataset
-        fixed = {"task": task, "dataset": dataset, "target_loss": target_loss, "shardings": self.shardings}
+        fixed: Any = {
+            "task": task,
+            "dataset": dataset,
+            "target_loss": target_loss,
+            "shardings": self.shardings,
+        }
         capacity = max(steps, 1) if is_tracing() else None
         self.stretch = pinned(stretch, donate=["run"], capacity=capacity, **fixed)
         self.last = start.position.step + np.int32(steps)
@@ -153,7 +159,9 @@ class StreamLoop(Loop):
         first = [] if steps == 0 else list(itertools.islice(batches, 1))
         super().__init__(task, start, opt_state, steps, first)
         self.batches, self.recent = itertools.chain(first, batches), first * 2
-        self.step = pinned(stream_step, donate=["spent"], task=task, shardings=self.shardings)
+        self.step = pinned(
+            stream_step, donate=["spent"], steady=["current", "status"], task=task, shardings=self.shardings
+        )
 
     def advance(self, count: int) -> None:
         # Each step is read only once the next is under way, so that the device never waits for Python.

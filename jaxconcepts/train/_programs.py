@@ -19,9 +19,9 @@ from jaxconcepts.train._step import (
     Point,
     Run,
     Stepper,
-    Task,
     select,
 )
+from jaxconcepts.train._task import Task
 
 R = TypeVar("R")
 

@@ -1,27 +1,16 @@
 """One step of training, and everything that it reads and writes."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import (
-    Array,
-    AxisName,
-    PyTree,
-    as_float,
-    as_float_tree,
-    cast_like,
-    check_like,
-    freeze,
-    psum,
-    thaw,
-)
+from jaxconcepts._core import Array, PyTree, as_float, cast_like, check_like
 from jaxconcepts.train._batches import stream_key
 from jaxconcepts.train._result import Position
+from jaxconcepts.train._task import Task
 
 # A run's status. From `REACHED` on, a step was begun and given up.
 RUNNING, CONVERGED, REACHED, BAD_LOSS, BAD_GRADIENT, BAD_UPDATE = range(6)
@@ -48,35 +37,15 @@ class Run(NamedTuple):
     status: Array
 
 
-class Task(NamedTuple):
-    """The arguments of `fit` that every step uses."""
-
-    objective: Callable[..., Any]
-    optimizer: optax.GradientTransformation
-    model_fn: Callable[..., Array] | None
-    axis_name: AxisName
-
-
-def taking_extras(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """optax's `with_extra_args_support`, which would withhold the extras from `MultiSteps`."""
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError(f"optimizer must be an optax GradientTransformation, got {optimizer!r}")
-    if any(own.kind is own.VAR_KEYWORD for own in inspect.signature(optimizer.update).parameters.values()):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(optimizer)
-
-
 class Stepper:
     """A task as functions of a `Point` and a batch."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        # Under `jit`, the step, line searches and checks all share one trace of the objective.
-        self._evaluate = jax.jit(self._checked_objective)
 
     def evaluate(self, point: Point, batch: PyTree) -> tuple[Array, tuple[PyTree, PyTree]]:
         """The loss, and beside it the model's next state and the metrics."""
-        return self._evaluate(point.params, batch, point.model_state, self._key(point))
+        return self.task.evaluate(point.params, batch, point.model_state, self._key(point))
 
     def is_sound(self, point: Point, batch: PyTree) -> Array:
         """Whether the loss and its gradient are finite."""
@@ -102,11 +71,10 @@ class Stepper:
             status = _unless(_has_finite_sum(grads), BAD_GRADIENT, status)
 
         def update(grads: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-            extras = self._extras(point, batch) | {"value": loss, "grad": grads}
-            updates, new = self.task.optimizer.update(grads, opt_state, point.params, **extras)
-            return optax.apply_updates(point.params, updates), _keep_types(
-                "the optimizer's state", new, opt_state
-            )
+            arguments = point.params, batch, point.model_state, self._key(point)
+            updates, new = self.task.update(loss, grads, opt_state, *arguments)
+            new = _keep_types("the optimizer's state", new, opt_state)
+            return optax.apply_updates(point.params, updates), new
 
         params, opt_state = jax.lax.cond(status == RUNNING, update, lambda *same: same, grads, run.opt_state)
         status = _unless(_stays_finite(point.params, params), BAD_UPDATE, status)
@@ -124,55 +92,12 @@ class Stepper:
 
         return loss, gradient, aux
 
-    def _extras(self, point: Point, batch: PyTree) -> dict[str, Any]:
-        key = self._key(point)
-
-        # optax's line searches refuse any extra that `value_fn` does not name.
-        def value_fn(params: PyTree, batch: PyTree = batch, model_fn: Any = None) -> Array:
-            return self._evaluate(params, batch, point.model_state, key)[0]
-
-        extras = {"value_fn": value_fn, "batch": batch}
-        if self.task.model_fn is not None:
-            # Not a closure: the optimizer must see these arrays to move them off Explicit axes.
-            def bound(model_fn: Any) -> Any:
-                return jax.tree_util.Partial(_call_bound, freeze(model_fn), point.model_state, key)
-
-            terms = self.task.model_fn
-            extras["model_fn"] = (
-                {term: bound(own) for term, own in terms.items()} if isinstance(terms, dict) else bound(terms)
-            )
-        return extras
-
     def _key(self, point: Point) -> Array | None:
         (step, _, _, key_data), axis_name = point.position, self.task.axis_name
         if key_data is None:
             return None
         key = stream_key(key_data, 1, step)
         return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-
-    def _checked_objective(
-        self, params: PyTree, batch: PyTree, model_state: PyTree, key: Array | None
-    ) -> tuple[Array, tuple[PyTree, PyTree]]:
-        if model_state is None:
-            results = self.task.objective(params, batch)
-            loss, *metrics = results if isinstance(results, tuple) else (results,)
-            if len(metrics) > 1:
-                raise ValueError(f"objective must return a loss or (loss, metrics), got {len(results)} parts")
-        else:
-            results = self.task.objective(params, batch, model_state, key)
-            if not isinstance(results, tuple) or len(results) not in (2, 3):
-                raise ValueError(
-                    "objective must return (loss, model_state) or (loss, model_state, metrics), "
-                    "since a model_state was given"
-                )
-            loss, model_state, *metrics = results
-        if getattr(loss, "shape", None) != () and not isinstance(loss, int | float):
-            got = f"shape {loss.shape}" if hasattr(loss, "shape") else type(loss).__name__
-            raise ValueError(f"objective must return a scalar loss, got {got}")
-        record = as_float("the objective's loss", loss), as_float_tree("metrics", (*metrics, None)[0])
-        if self.task.axis_name is not None:
-            record = _mean_over_devices(record, batch, self.task.axis_name)
-        return record[0], (model_state, record[1])
 
 
 def select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
@@ -211,27 +136,6 @@ def _handles_bad_gradients(opt_state: optax.OptState) -> bool:
     return any(map(asks, jax.tree.leaves(opt_state, is_leaf=asks)))
 
 
-def _mean_over_devices(record: tuple[Array, PyTree], batch: PyTree, axis_name: AxisName) -> PyTree:
-    """The mean of the devices' losses and metrics, each counted by the weight of its batch."""
-
-    def weights_of(batch: PyTree) -> PyTree:
-        return batch[2] if isinstance(batch, tuple | list) and len(batch) == 3 else None
-
-    terms = batch.values() if isinstance(batch, Mapping) else [batch]
-    weights = jax.tree.leaves([weights_of(term) for term in terms])
-    if len(weights) > 1 or (weights and len(terms) > 1):
-        if jax.typeof(record[0]).manual_axis_type.varying:
-            raise ValueError(
-                "objective must pass axis_name to its risk when several terms or outputs have weights, "
-                "since no one weight then stands for a device"
-            )
-        weights = []
-    weight = jnp.sum(as_float("weights", weights[0] if weights else 1))
-    total = psum(weight, axis_name)
-    share = jnp.where(total == 0, 1 / psum(1, axis_name), weight / total)
-    return psum(jax.tree.map(lambda leaf: share.astype(leaf.dtype) * leaf, record), axis_name)
-
-
 def _keep_types(name: str, new: PyTree, old: PyTree) -> PyTree:
     """`new` in the types of `old`, as a compiled loop needs."""
     check_like(f"{name} after a step", new, f"{name} before it", old)
@@ -244,9 +148,3 @@ def _keep_types(name: str, new: PyTree, old: PyTree) -> PyTree:
         return jnp.asarray(leaf, before.dtype)
 
     return jax.tree.map(convert, new, old)
-
-
-def _call_bound(
-    model_fn: Any, model_state: PyTree, key: Array | None, params: PyTree, inputs: PyTree
-) -> Array:
-    return thaw(model_fn)(params, inputs, model_state, key)

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxconcepts as jc
-from jaxconcepts.train import _programs, _step, batches, fit
+from jaxconcepts.train import _programs, _step, _task, batches, fit
 
 RNG, KEY, ADAM = np.random.default_rng(0), jax.random.key(0), optax.adam(0.1)
 X = np.float32(RNG.normal(size=(22, 4)))
@@ -153,7 +153,7 @@ def test_a_step_of_adam_needs_under_five_times_the_parameters():
 
     params, count = [jax.ShapeDtypeStruct((256, 256), "f")] * 4, jax.ShapeDtypeStruct((), "i")
     point = _step.Point(params, None, jc.train.Position(count, count, count, None))
-    task = _step.Task(objective, ADAM, None, None)
+    task = _task.Task.of(objective, ADAM, None, None)
     inner = partial(_programs.stream_step, task=task, shardings=None)
     step = jax.jit(lambda spent, **rest: inner(spent=spent, **rest), donate_argnums=0)
     spent = point, jax.eval_shape(ADAM.init, params)
