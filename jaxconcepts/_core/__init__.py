@@ -37,7 +37,7 @@ from jaxconcepts._core._chunks import (
     sum_over_chunks,
     sum_over_steps,
 )
-from jaxconcepts._core._compile import compiled, is_tracing, pinned, precise
+from jaxconcepts._core._compile import compiled, is_tracing, is_transformed, pinned, precise
 from jaxconcepts._core._inputs import as_arrays, as_batch, as_data, is_concrete, is_key, shapes_of
 from jaxconcepts._core._progress import progress_bar
 from jaxconcepts._core._sharding import count_devices, psum, varying_like, with_auto_axes
@@ -96,6 +96,7 @@ __all__ = [
     "is_none",
     "is_number",
     "is_tracing",
+    "is_transformed",
     "jaxprs",
     "live_examples",
     "masked_logits",

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import take_current_trace
 
 from jaxconcepts._core._inputs import as_arrays, as_batch, as_data, check_aligned, is_concrete
 from jaxconcepts._core._programs import Bound, Cache, Opaque, Slot, program_for
@@ -75,6 +76,7 @@ def pinned(
     """
     if is_tracing():
         return lambda **arguments: _call(function, fixed | arguments)
+    donate = () if is_transformed() else donate  # Under `vmap` a result may not fit where its argument was.
     held, rest, functions = _taken_apart(_converted(fixed, fixed), fixed)
 
     programs, unchanging = Cache(_MAX_SHAPES), {*donate, *steady}
@@ -106,6 +108,12 @@ def pinned(
 def is_tracing() -> bool:
     """Whether operations are being gathered into a program, as under `jit`, rather than run."""
     return not is_concrete(jax.lax.neg(np.int32(0)))
+
+
+def is_transformed() -> bool:
+    """Whether `jit`, `vmap` or any other transformation is under way, so that results cannot be read."""
+    with take_current_trace() as current:
+        return type(current).__name__ != "EvalTrace"
 
 
 def _converted(arguments: dict[str, Any], static: Collection[str]) -> dict[str, Any]:

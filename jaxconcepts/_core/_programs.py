@@ -16,7 +16,6 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import set_current_trace, take_current_trace
 
-from jaxconcepts._core._inputs import is_concrete
 from jaxconcepts._core._static import Skeleton, Static, partition
 from jaxconcepts._core._types import PyTree
 from jaxconcepts._core.jaxprs import (
@@ -108,8 +107,6 @@ class _Recording:
 class _Program(NamedTuple):
     run: Callable[..., list[Any]]
     """Of the constants and then the arguments' arrays."""
-    run_in_place: Callable[..., list[Any]]
-    """The same, using up the donated arrays."""
     results: Skeleton
     sources: list[Any]
     """For each constant its place in the recording, or the library's own array."""
@@ -159,7 +156,7 @@ def program_for(
     if skeleton.is_plain() and (signatures := _signatures.get(call)) is not None:
         recording = _repeated(functions, signatures)
         if recording and (program := _programs.get((call, recording.key()))):
-            return _bound(program, recording, arrays)
+            return _bound(program, recording)
 
     recording = _Recording(functions)
     traced = _trace(function, skeleton, types, recording)
@@ -173,9 +170,9 @@ def program_for(
     else:
         key, kept = (fingerprint(traced.jaxpr), traced.results, donated, setting), []
     program = _programs.get(key) or _programs.put(
-        key, _Program(*_compile(function.__name__, traced, donated), traced.results, kept)
+        key, _Program(_compile(function.__name__, traced, donated), traced.results, kept)
     )
-    return _bound(program._replace(sources=program.sources if kept else sources), recording, arrays)
+    return _bound(program._replace(sources=program.sources if kept else sources), recording)
 
 
 def _repeated(functions: Sequence[Callable[..., Any]], signatures: Sequence[_Signature]) -> _Recording | None:
@@ -231,22 +228,18 @@ def _restored(arguments: PyTree, call: Callable[..., Any]) -> PyTree:
     return jax.tree.map(restore, arguments, is_leaf=is_bound)
 
 
-def _compile(name: str, traced: Traced, donated: tuple[int, ...]) -> tuple[Any, Any]:
+def _compile(name: str, traced: Traced, donated: tuple[int, ...]) -> Callable[..., list[Any]]:
     jaxpr = traced.jaxpr
 
     def run(consts: list[Any], *arrays: Any) -> list[Any]:
         return interpret(jaxpr, consts, arrays)
 
     run.__name__ = run.__qualname__ = name
-    return jax.jit(run), jax.jit(run, donate_argnums=[1 + index for index in donated])
+    return jax.jit(run, donate_argnums=[1 + index for index in donated])
 
 
-def _bound(
-    program: _Program, recording: _Recording, arrays: Sequence[Any]
-) -> Callable[[Sequence[Any]], PyTree]:
+def _bound(program: _Program, recording: _Recording) -> Callable[[Sequence[Any]], PyTree]:
     consts = [
         recording.constants[source] if isinstance(source, int) else source for source in program.sources
     ]
-    # Under `vmap` a result may gain an axis, and no longer fit where its argument was.
-    run = program.run_in_place if all(map(is_concrete, [*consts, *arrays])) else program.run
-    return lambda arrays: program.results.filled(run(consts, *arrays))
+    return lambda arrays: program.results.filled(program.run(consts, *arrays))

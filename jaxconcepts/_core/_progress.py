@@ -4,19 +4,19 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from jaxconcepts._core._checks import check_flag
-from jaxconcepts._core._compile import is_tracing
+from jaxconcepts._core._compile import is_transformed
 
 
 @contextlib.contextmanager
 def progress_bar(progress: bool, total: int | None, unit: str) -> Iterator[Callable[..., None]]:
-    """A tqdm bar as a function `advance(count=1, **figures)`. Without `progress`, or under `jit`, it is idle.
+    """A tqdm bar as a function `advance(count=1, **figures)`. Without `progress`, or if traced, it is idle.
 
     Examples:
         >>> with progress_bar(False, 3, "batch") as advance:
         ...     advance(3, loss=0.5)
     """
     check_flag("progress", progress)
-    if not progress or is_tracing():
+    if not progress or is_transformed():
         yield lambda count=1, **figures: None
         return
     try:

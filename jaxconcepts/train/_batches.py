@@ -124,7 +124,19 @@ def from_stream(batch: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(_numbers(batch))
         if others := [leaf for leaf in leaves if not (hasattr(leaf, "dtype") or isinstance(leaf, bool))]:
             raise ValueError(f"data must yield pytrees of arrays, got one with a {type(others[0]).__name__}")
-    return jax.tree.unflatten(structure, [x if isinstance(x, jax.Array) else np.array(x) for x in leaves])
+    return jax.tree.unflatten(
+        structure, [x if isinstance(x, jax.Array) else _copy(np.asarray(x)) for x in leaves]
+    )
+
+
+def _copy(array: np.ndarray) -> np.ndarray:
+    """If it is large, at an address that is a multiple of 64, which spares JAX a second copy on a CPU."""
+    if array.nbytes < 2**16:
+        return array.copy()
+    room = np.empty(array.nbytes + 64, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % 64)
+    copy[...] = array
+    return copy
 
 
 def _needs_no_check(leaf: Any) -> bool:

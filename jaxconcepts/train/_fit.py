@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -18,20 +19,22 @@ from jaxconcepts._core import (
     as_arrays,
     as_float_tree,
     check_count,
+    check_flag,
     check_like,
     in_range,
-    is_concrete,
-    is_tracing,
+    is_transformed,
     progress_bar,
 )
 from jaxconcepts.train._batches import BatchSize, Dataset, is_stream, seed_of
-from jaxconcepts.train._loop import ArrayLoop, Loop, StreamLoop, firm
+from jaxconcepts.train._loop import ArrayLoop, Loop, StepLoop, firm
 from jaxconcepts.train._result import FitResult, Position
 from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point
 from jaxconcepts.train._task import Task
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 _LONGEST_STRIDE = 4096
+_LARGE_MODEL_BYTES = 2**22
+"""From here on, copying the parameters takes longer than a call from Python."""
 
 
 def fit(
@@ -99,15 +102,18 @@ def fit(
     """
     if steps is not None or not is_stream(data):
         check_count("steps", steps, minimum=0)
+    check_flag("progress", progress)
     check_count("callback_every", callback_every)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of the result so far, got {callback!r}")
+    if callback is not None and is_transformed():
+        raise ValueError("callback must be None under `jit` and `vmap`, where a run cannot pause")
     task = Task.of(objective, optimizer, model_fn, axis_name)
     loop: Loop
     if is_stream(data):
         _check_stream(batch_size, target_loss)
         start, opt_state = _start(params, model_state, key, resume, task, None)
-        loop = StreamLoop(task, start, opt_state, steps, iter(data))
+        loop = StepLoop(task, start, opt_state, steps, iter(data))
     else:
         assert steps is not None
         dataset = Dataset.of(data, batch_size)
@@ -115,18 +121,22 @@ def fit(
         if batch_size is not None and start.position.key_data is None:
             raise ValueError("key must be a random key when a batch_size is given, got None")
         target_loss = None if target_loss is None else in_range("target_loss", target_loss, -math.inf)
-        loop = ArrayLoop(task, start, opt_state, int(steps), dataset, target_loss)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(start.params))
+        if size > _LARGE_MODEL_BYTES and steps and target_loss is None and not is_transformed():
+            loop = StepLoop(task, start, opt_state, int(steps), dataset)
+        else:
+            loop = ArrayLoop(task, start, opt_state, int(steps), dataset, target_loss)
 
     _drive(loop, progress, callback, int(callback_every))
     result = loop.result()
-    if is_concrete(result.diverged) and result.diverged:
+    if loop.visible and result.diverged:
         warnings.warn(_diagnosis(result, int(loop.run.status)), RuntimeWarning, stacklevel=2)
     return result
 
 
 def _check_stream(batch_size: BatchSize, target_loss: ArrayLike | None) -> None:
-    if is_tracing():
-        raise ValueError("data must be arrays under `jit`, got an iterator")
+    if is_transformed():
+        raise ValueError("data must be arrays under `jit` and `vmap`, got an iterator")
     if batch_size is not None:
         raise ValueError(f"batch_size must be None for an iterator, which gives batches, got {batch_size!r}")
     if target_loss is not None:
@@ -166,24 +176,21 @@ def _start(
 
 
 def _is_floating(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating)
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _drive(loop: Loop, progress: bool, callback: Callable[[FitResult], Any] | None, every: int) -> None:
     """Run in stretches that end at each callback, and last about as long as the bar may stand still."""
-    steps = math.inf if loop.steps is None else loop.steps
-    first = int(loop.start.position.step) if callback and loop.is_visible() else 0
-    stride = 1 if progress and not is_tracing() else loop.steps or _LONGEST_STRIDE
+    if not loop.visible:
+        return loop.advance(loop.steps) if loop.steps else None
+    steps, first = math.inf if loop.steps is None else loop.steps, int(loop.start.position.step)
+    stride = 1 if progress else _LONGEST_STRIDE
     with progress_bar(progress, loop.steps, "step") as show:
         while loop.done < steps and not loop.ended:
             before, began = loop.done, time.perf_counter()
             until_callback = every - (first + before) % every if callback else stride
             loop.advance(int(min(stride, steps - before, until_callback)))
-            if not loop.is_visible():
-                if callback:
-                    raise ValueError("callback must be None under `jit` and `vmap`, where a run cannot pause")
-                stride = int(steps)
-            elif progress and loop.done > before:
+            if progress and loop.done > before:
                 show(loop.done - before, loss=loop.records[-1][0].mean())
                 if time.perf_counter() - began < _SECONDS_BETWEEN_UPDATES:
                     stride = min(2 * stride, _LONGEST_STRIDE)

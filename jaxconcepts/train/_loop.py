@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxconcepts._core import Array, PyTree, is_concrete, is_tracing, pinned
+from jaxconcepts._core import Array, PyTree, is_transformed, pinned
 from jaxconcepts.train._batches import Dataset, from_stream
 from jaxconcepts.train._placement import mesh_of, renew, replicated
-from jaxconcepts.train._programs import conclude, stream_step, stretch
+from jaxconcepts.train._programs import conclude, one_step, stretch
 from jaxconcepts.train._result import FitResult
 from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
 from jaxconcepts.train._task import Task
@@ -23,7 +23,8 @@ class Loop:
     """A run from `start`. Without an `opt_state` the optimizer starts afresh.
 
     Attributes:
-        done: The steps taken. Under `jit` and `vmap`, where Python cannot see a run stop, those asked for.
+        visible: Whether Python can read the run, which it cannot under `jit` and `vmap`.
+        done: The steps taken or, if they are not visible, asked for.
         ended: Whether it is known that there will be no more.
         records: The losses and metrics of those steps, in pieces.
     """
@@ -34,13 +35,14 @@ class Loop:
         self.task, self.start, self.steps = task, start, steps
         self.done, self.ended = 0, False
         self.records: list[PyTree] = []
-        self.mesh = mesh_of((start, data))
+        self.visible = not is_transformed()
+        self.mesh = mesh_of((start, data)) if self.visible else None
         # Outside `jit`, `init` lays out its state as the parameters are; within, it would be replicated.
         opt_state = firm(task.init(start.params)) if opt_state is None else opt_state
         self.run = Run(start, start, opt_state, np.zeros((), np.int32))  # type: ignore[arg-type]
         del opt_state
         self.disown()
-        on_auto_axes = self.mesh is not None and self.mesh.are_all_axes_auto and self.is_visible()
+        on_auto_axes = self.mesh is not None and self.mesh.are_all_axes_auto
         self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.run) if on_auto_axes else None
 
     def advance(self, count: int) -> None:
@@ -50,12 +52,9 @@ class Loop:
     def last_batches(self) -> Dataset | tuple[PyTree, PyTree]:
         raise NotImplementedError
 
-    def is_visible(self) -> bool:
-        return not is_tracing() and all(map(is_concrete, jax.tree.leaves(self.run)))
-
     def disown(self) -> None:
         """Go on with copies, so that the arrays which others may hold stay valid."""
-        if not is_tracing():
+        if self.visible:
             leaves, structure = jax.tree.flatten(self.run)
             del self.run
             renew(leaves, self.mesh)
@@ -63,7 +62,7 @@ class Loop:
 
     def result(self) -> FitResult:
         """The result so far. It shares the run's arrays, until `disown`."""
-        run, visible = self.run, self.is_visible()
+        run, visible = self.run, self.visible
         read: Any = np.asarray if visible else jnp.asarray
         status = read(run.status)
         if visible and status < BAD_LOSS:
@@ -84,7 +83,7 @@ class Loop:
 
     def _history(self, steps: Any) -> tuple[Any, PyTree]:
         """The losses and the metrics at the length asked for, with NaN from `steps` on."""
-        xp: Any = jnp if isinstance(steps, jax.Array) else np
+        xp: Any = np if self.visible else jnp
         length = steps if self.steps is None else self.steps
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(self.start.params))
         self.records = [
@@ -119,7 +118,7 @@ class ArrayLoop(Loop):
             "target_loss": target_loss,
             "shardings": self.shardings,
         }
-        capacity = max(steps, 1) if is_tracing() else None
+        capacity = None if self.visible else max(steps, 1)
         self.stretch = pinned(stretch, donate=["run"], capacity=capacity, **fixed)
         self.last = start.position.step + np.int32(steps)
         if steps == 0 and target_loss is not None:
@@ -132,7 +131,7 @@ class ArrayLoop(Loop):
     def advance(self, count: int) -> None:
         self.run, records = self.stretch(run=self.run, count=np.array(count, np.int32), last=self.last)
         count = min(count, len(records[0]))
-        if self.is_visible():
+        if self.visible:
             records, status = jax.device_get((records, self.run.status))
             if status != RUNNING:
                 point = self.run.current if status == CONVERGED else self.run.previous
@@ -144,8 +143,11 @@ class ArrayLoop(Loop):
         return self.dataset
 
 
-class StreamLoop(Loop):
-    """One step a call, on batches from an iterator."""
+class StepLoop(Loop):
+    """One step a call, on batches from an iterator or cut from arrays.
+
+    For a large model this beats a compiled loop, in which XLA copies the parameters to make them `previous`.
+    """
 
     def __init__(
         self,
@@ -153,15 +155,15 @@ class StreamLoop(Loop):
         start: Point,
         opt_state: optax.OptState | None,
         steps: int | None,
-        stream: Iterator[Any],
+        source: Iterator[Any] | Dataset,
     ) -> None:
-        batches = map(from_stream, stream)
+        self.dataset = source if isinstance(source, Dataset) else None
+        batches = itertools.repeat(None) if isinstance(source, Dataset) else map(from_stream, source)
         first = [] if steps == 0 else list(itertools.islice(batches, 1))
-        super().__init__(task, start, opt_state, steps, first)
+        super().__init__(task, start, opt_state, steps, (first, self.dataset))
         self.batches, self.recent = itertools.chain(first, batches), first * 2
-        self.step = pinned(
-            stream_step, donate=["spent"], steady=["current", "status"], task=task, shardings=self.shardings
-        )
+        fixed: Any = {"task": task, "dataset": self.dataset, "shardings": self.shardings}
+        self.step = pinned(one_step, donate=["spent"], steady=["current", "status"], **fixed)
 
     def advance(self, count: int) -> None:
         # Each step is read only once the next is under way, so that the device never waits for Python.
@@ -183,21 +185,17 @@ class StreamLoop(Loop):
         if unread:
             self._read(*unread, rows)
         if rows:
-            self.records.append(jax.tree.map(lambda *column: np.array(column), *rows))
+            self.records.append(jax.tree.map(lambda *column: np.array(list(map(np.asarray, column))), *rows))
         self.ended = self.done < goal
 
-    def last_batches(self) -> tuple[PyTree, PyTree]:
-        return self.recent[0], self.recent[1]
+    def last_batches(self) -> Dataset | tuple[PyTree, PyTree]:
+        return self.dataset or (self.recent[0], self.recent[1])
 
     def _read(self, status: Array, record: PyTree, batch: PyTree, rows: list[PyTree]) -> bool:
         """Note a step's outcome, and say whether it was taken."""
         self.recent = [self.recent[1], batch]
-        try:
-            taken = np.asarray(status) == RUNNING
-        except jax.errors.TracerArrayConversionError:
-            raise ValueError("data must be arrays under `vmap`, got an iterator") from None
-        if taken:
-            rows.append(jax.tree.map(np.array, record))
+        if taken := np.asarray(status).item() == RUNNING:
+            rows.append(record)
             self.done += 1
         return taken
 

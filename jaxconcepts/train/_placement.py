@@ -1,22 +1,17 @@
 """Whose arrays are whose. A run updates its own in place, so it copies what it gets and what it hands out."""
 
-import contextlib
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxconcepts._core import PyTree, is_concrete, is_tracing
+from jaxconcepts._core import PyTree
 
 
 def mesh_of(tree: PyTree) -> Mesh | None:
-    """The devices on which a computation with these arrays runs, if they are on a mesh and not traced."""
-    if is_tracing():
-        return None
-    shardings = (leaf.sharding for leaf in jax.tree.leaves(tree) if _is_on_device(leaf))
-    meshes = [own.mesh for own in shardings if isinstance(own, NamedSharding)]
-    with contextlib.suppress(ValueError):  # JAX does not tell under `vmap`.
-        meshes.append(jax.sharding.get_mesh())
+    """The devices on which a computation with these arrays runs, if they are on a mesh."""
+    shardings = (leaf.sharding for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    meshes = [own.mesh for own in shardings if isinstance(own, NamedSharding)] + [jax.sharding.get_mesh()]
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)
 
 
@@ -26,9 +21,9 @@ def renew(leaves: list[Any], mesh: Mesh | None) -> None:
     One is copied at a time, so that those which nobody else holds never take their room twice.
     """
     for index, leaf in enumerate(leaves):
-        if _is_on_device(leaf) and (mesh is None or getattr(leaf.sharding, "mesh", None) == mesh):
+        if isinstance(leaf, jax.Array) and (mesh is None or getattr(leaf.sharding, "mesh", None) == mesh):
             leaves[index] = jax.device_put(leaf, may_alias=False).block_until_ready()
-        elif is_concrete(leaf):
+        else:
             leaves[index] = replicated(leaf, mesh)
 
 
@@ -39,7 +34,3 @@ def replicated(array: Any, mesh: Mesh | None) -> jax.Array:
     sharding = NamedSharding(mesh, PartitionSpec())
     copies = [jax.device_put(array.copy(), device) for device in mesh.local_devices]
     return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
-
-
-def _is_on_device(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and is_concrete(leaf)

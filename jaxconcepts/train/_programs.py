@@ -1,4 +1,4 @@
-"""What `fit` compiles: many steps over arrays, one step of a stream, and the cause of a failure."""
+"""What `fit` compiles: many steps, one step, and the cause of a failure."""
 
 import functools
 from collections.abc import Callable
@@ -120,16 +120,20 @@ def stretch(
 
 
 @_on_the_mesh
-def stream_step(
+def one_step(
     current: Point,
     spent: tuple[Point, optax.OptState],
     status: Array,
     batch: PyTree,
     task: Task,
+    dataset: Dataset | None,
     shardings: Run | None,
 ) -> tuple[Point, optax.OptState, Array, PyTree]:
     """One step, which may reuse the memory of `spent`: the previous point and the optimizer's state."""
-    position = current.position._replace(step=current.position.step + 1)
+    if dataset is None:
+        position = current.position._replace(step=current.position.step + 1)
+    else:
+        batch, position = dataset.batch(current.position), dataset.after(current.position)
     run, record = Stepper(task).step(Run(current, *spent, status), batch, position)
     run = _constrained(run, shardings)
     return run.current, run.opt_state, run.status, record

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxconcepts as jc
-from jaxconcepts.train import _programs, _step, _task, batches, fit
+from jaxconcepts.train import _fit, _programs, _step, _task, batches, fit
 
 RNG, KEY, ADAM = np.random.default_rng(0), jax.random.key(0), optax.adam(0.1)
 X = np.float32(RNG.normal(size=(22, 4)))
@@ -43,10 +43,12 @@ def slices(data=DATA):
     return [jax.tree.map(lambda leaf: leaf[i : i + 5], data) for i in range(0, 22, 5)]  # noqa: B023
 
 
-def test_a_stream_equals_the_arrays_that_it_is_cut_from():
+def test_a_stream_equals_the_arrays_that_it_is_cut_from(monkeypatch):
     got, want = run(stream(), steps=9), run(DATA, steps=9, batch_size=5)
     chex.assert_trees_all_close(got._replace(position=0), want._replace(position=0), rtol=1e-5)
     assert_array_equal(got.metrics["first"][1], np.arange(9))
+    monkeypatch.setattr(_fit, "_LARGE_MODEL_BYTES", 0)
+    chex.assert_trees_all_close(run(DATA, steps=9, batch_size=5), want, rtol=1e-5)
 
 
 @pytest.mark.parametrize("steps", [None, 8])
@@ -154,7 +156,7 @@ def test_a_step_of_adam_needs_under_five_times_the_parameters():
     params, count = [jax.ShapeDtypeStruct((256, 256), "f")] * 4, jax.ShapeDtypeStruct((), "i")
     point = _step.Point(params, None, jc.train.Position(count, count, count, None))
     task = _task.Task.of(objective, ADAM, None, None)
-    inner = partial(_programs.stream_step, task=task, shardings=None)
+    inner = partial(_programs.one_step, task=task, dataset=None, shardings=None)
     step = jax.jit(lambda spent, **rest: inner(spent=spent, **rest), donate_argnums=0)
     spent = point, jax.eval_shape(ADAM.init, params)
     memory = (
