@@ -169,6 +169,11 @@ WIDENING = {
     inference.covariance: lambda x: inference.covariance(matrix(x, fisher.dense)),
     inference.standard_errors: lambda x: inference.standard_errors(matrix(x, fisher.dense)),
     inference.laplace: laplace,
+    inference.fit_density: lambda x: (
+        inference.fit_density(
+            lambda mean, sample: -jnp.sum((sample - mean) ** 2), jnp.zeros(3, "f"), x
+        ).params
+    ),
     inference.maximum_likelihood: lambda x: (
         inference.maximum_likelihood(
             linear, likelihoods.gaussian(), np.zeros(2, np.float32), (x[:, :2], x[:, 2])
@@ -201,7 +206,7 @@ TYPE_KEEPING = {
 }
 TABLE = {function.__name__: case for function, case in (WIDENING | TYPE_KEEPING).items()}
 TAKING_NO_VALUES = {"explain", "batch_norm_init"}
-LOOPS = {"fit", "maximum_likelihood", "eigenpairs"}
+LOOPS = {"fit", "maximum_likelihood", "fit_density", "eigenpairs"}
 NEEDING_EXAMPLES = {"batches"}
 WITHOUT_INFORMATION_WHEN_EMPTY = {"covariance", "standard_errors", "maximum_likelihood"}
 

@@ -38,7 +38,15 @@ from jaxconcepts._core._chunks import (
     sum_over_steps,
 )
 from jaxconcepts._core._compile import compiled, is_tracing, is_transformed, pinned, precise
-from jaxconcepts._core._inputs import as_arrays, as_batch, as_data, is_concrete, is_key, shapes_of
+from jaxconcepts._core._inputs import (
+    as_arrays,
+    as_batch,
+    as_data,
+    check_aligned,
+    is_concrete,
+    is_key,
+    shapes_of,
+)
 from jaxconcepts._core._progress import progress_bar
 from jaxconcepts._core._sharding import count_devices, psum, varying_like, with_auto_axes
 from jaxconcepts._core._static import freeze, thaw
@@ -75,6 +83,7 @@ __all__ = [
     "as_labels",
     "broadcast_mask",
     "cast_like",
+    "check_aligned",
     "check_choice",
     "check_count",
     "check_flag",

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxconcepts._core._checks import as_float
 from jaxconcepts._core._sharding import psum
@@ -46,7 +47,8 @@ def expand_weights(weights: ArrayLike | None, shape: Shape) -> Array:
 
 def align(array: Array, ndim: int) -> Array:
     """Append axes of length 1, to broadcast along the leading axes of an array of rank `ndim`."""
-    return jnp.expand_dims(array, tuple(range(array.ndim, ndim)))
+    xp: Any = np if isinstance(array, np.ndarray) else jnp
+    return xp.expand_dims(array, tuple(range(array.ndim, ndim)))
 
 
 def weighted(weights: Array, values: Array) -> Array:

@@ -33,7 +33,7 @@ class Family:
     def per_example(self, outputs_shape: Shape) -> dict[str, Array]:
         """The fields that vary along the examples' axis, with the outputs' rank, for a loop to slice."""
         arrays = {
-            name: _laid_out(name, jnp.asarray(value), outputs_shape)
+            name: _laid_out(name, as_arrays(value), outputs_shape)
             for name, value in vars(self).items()
             if np.ndim(value)
         }
@@ -75,7 +75,7 @@ def _listed(value: Any) -> Any:
 def _laid_out(name: str, array: Array, shape: Shape) -> Array:
     """`array` with the rank of `shape`. A vector as long as the last axis runs along it."""
     if array.ndim == 1 and shape and len(array) in (1, shape[-1]):
-        return jnp.expand_dims(array, tuple(range(len(shape) - 1)))
+        return array.reshape((1,) * (len(shape) - 1) + array.shape)
     leading = zip(array.shape, shape, strict=False)
     if array.ndim > len(shape) or any(size not in (1, full) for size, full in leading):
         raise ValueError(

@@ -1,7 +1,7 @@
 """From per-example losses to one objective."""
 
 from jaxconcepts.risk._linear import linear_cross_entropy, linear_kl
-from jaxconcepts.risk._means import Estimate, empirical, expected, structural
+from jaxconcepts.risk._means import MonteCarloEstimate, empirical, expected, structural
 from jaxconcepts.risk._nll import nll
 from jaxconcepts.risk._nll import safe_inputs as safe_inputs
 from jaxconcepts.risk._terms import Head as Head
@@ -10,4 +10,12 @@ from jaxconcepts.risk._terms import Totals as Totals
 from jaxconcepts.risk._terms import by_term as by_term
 from jaxconcepts.risk._terms import terms_of as terms_of
 
-__all__ = ["Estimate", "empirical", "expected", "linear_cross_entropy", "linear_kl", "nll", "structural"]
+__all__ = [
+    "MonteCarloEstimate",
+    "empirical",
+    "expected",
+    "linear_cross_entropy",
+    "linear_kl",
+    "nll",
+    "structural",
+]

@@ -67,7 +67,7 @@ def structural(
     return nan_unless(allowed, empirical(losses, weights, axis_name=axis_name) + strength * penalty)
 
 
-class Estimate(NamedTuple):
+class MonteCarloEstimate(NamedTuple):
     """A Monte Carlo mean and its standard error."""
 
     mean: Array
@@ -77,7 +77,7 @@ class Estimate(NamedTuple):
 @compiled("loss_fn", "sampler", "num_samples")
 def expected(
     key: Array, loss_fn: Callable[[PyTree], Array], sampler: Callable[[Array], PyTree], num_samples: int
-) -> Estimate:
+) -> MonteCarloEstimate:
     """The Monte Carlo estimate of `E[loss_fn(sample)]`, and its standard error `s/√n`.
 
     Args:
@@ -97,4 +97,4 @@ def expected(
     )
     if losses.ndim != 1:
         raise ValueError(f"loss_fn must return a scalar for one sample, got shape {losses.shape[1:]}")
-    return Estimate(jnp.mean(losses), jnp.std(losses, ddof=1) / num_samples**0.5)
+    return MonteCarloEstimate(jnp.mean(losses), jnp.std(losses, ddof=1) / num_samples**0.5)

@@ -1,0 +1,1 @@
+"""Finding a maximum of a likelihood, and the errors around it."""
