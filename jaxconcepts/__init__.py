@@ -2,6 +2,7 @@
 
 from jaxconcepts import (
     fisher,
+    gradients,
     inference,
     information,
     layers,
@@ -17,6 +18,7 @@ from jaxconcepts._core import upgrade
 
 __all__ = [
     "fisher",
+    "gradients",
     "inference",
     "information",
     "layers",

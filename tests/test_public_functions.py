@@ -9,21 +9,23 @@ import subprocess
 import sys
 
 import chex
+import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from absl.testing import parameterized
 
 import jaxconcepts as jc
 from jaxconcepts import (
     fisher,
+    gradients,
     inference,
     information,
     layers,
     likelihoods,
     losses,
+    matrices,
     optim,
     penalties,
     risk,
@@ -74,7 +76,7 @@ def likelihood_methods(likelihood, targets):
 
 
 def matrix(x, structure=fisher.diagonal):
-    return structure(linear, likelihoods.gaussian(), weights(), (x, None))
+    return structure(linear, likelihoods.gaussian(1.0), weights(), (x, None))
 
 
 def product_with(structure):
@@ -108,6 +110,20 @@ def fit(x):
         return risk.empirical(losses.squared_error(batch @ w, 1))
 
     return train.fit(objective, jnp.zeros(3, x.dtype), optax.sgd(0.25), x, steps=3).params
+
+
+def per_example(function, **options):
+    return lambda x: function(linear, likelihoods.gaussian(), weights(), (x, x[:, :2] + 3), **options)
+
+
+def influence(x):
+    arguments = linear, likelihoods.gaussian(), weights(), matrix(x, fisher.kfac)
+    return gradients.influence(*arguments, (np.ones((1, 3)), np.ones((1, 2))), (x, x[:, :2]), damping=0.5)
+
+
+def posterior(x):
+    result = inference.posterior(linear, likelihoods.gaussian(1.0), weights(), (x, None), prior_precision=2.0)
+    return result.predict(linear, x)
 
 
 def laplace(x):
@@ -158,6 +174,21 @@ WIDENING = {
     fisher.expected_information: lambda x: fisher.expected_information(log_prob, weights(), x).to_dense(),
     fisher.observed_information: lambda x: fisher.observed_information(log_prob, weights(), x).to_dense(),
     **{f: product_with(f) for f in (fisher.dense, fisher.operator, fisher.diagonal, fisher.kfac)},
+    fisher.low_rank: product_with(fisher.low_rank),
+    matrices.hessian: lambda x: matrices.hessian(lambda w: jnp.sum(jnp.exp(x @ w)), weights()).matvec(
+        weights()
+    ),
+    likelihoods.from_distribution: lambda x: likelihoods.from_distribution(lambda m: distrax.Normal(m, 2)).kl(
+        x, -x
+    ),
+    gradients.norms: per_example(gradients.norms),
+    gradients.clipped_sum: per_example(gradients.clipped_sum, max_norm=3.0),
+    gradients.noise_scale: per_example(gradients.noise_scale),
+    gradients.influence: influence,
+    gradients.self_influence: lambda x: gradients.self_influence(
+        linear, likelihoods.gaussian(), weights(), matrix(x), (x, x[:, :2]), damping=0.5
+    ),
+    inference.posterior: posterior,
     fisher.ekfac: lambda x: fisher.ekfac(linear, likelihoods.gaussian(), weights()[:, 0], (x, None)).matvec(
         weights()[:, 0]
     ),
@@ -205,10 +236,13 @@ TYPE_KEEPING = {
     train.fit: fit,
 }
 TABLE = {function.__name__: case for function, case in (WIDENING | TYPE_KEEPING).items()}
+FUNCTIONS = {function.__name__: function for function in WIDENING | TYPE_KEEPING}
+FORMULAS = {"information", "layers", "likelihoods", "losses"}
+MAKING_NEW_CLOSURES = {"multi_step_schedule"}
 TAKING_NO_VALUES = {"explain", "batch_norm_init"}
 LOOPS = {"fit", "maximum_likelihood", "fit_density", "eigenpairs"}
 NEEDING_EXAMPLES = {"batches"}
-WITHOUT_INFORMATION_WHEN_EMPTY = {"covariance", "standard_errors", "maximum_likelihood"}
+WITHOUT_INFORMATION_WHEN_EMPTY = {"noise_scale", "covariance", "standard_errors", "maximum_likelihood"}
 
 
 def flat(tree):
@@ -218,6 +252,12 @@ def flat(tree):
 def assert_close(got, want, tolerance=1e-4):
     assert np.isfinite(flat(want)).all()
     np.testing.assert_allclose(flat(got), flat(want), rtol=0, atol=tolerance * np.abs(flat(want)).max())
+
+
+def assert_lowers(function):
+    """Exporting refuses a host callback and an operation that a platform lacks."""
+    text = jax.export.export(function, platforms=["cuda", "tpu"])(X).mlir_module()
+    assert "lapack" not in text and "f64" not in text
 
 
 @functools.cache
@@ -233,15 +273,19 @@ def test_table_is_complete():
     assert public == set(TABLE) | TAKING_NO_VALUES
 
 
-class TestVariants(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True)
-    @parameterized.parameters(*TABLE)
-    def test_same_result(self, name):
-        assert_close(self.variant(TABLE[name])(X), jitted(name)(X))
-
-
 @pytest.mark.parametrize("name", TABLE)
 class TestEveryFunction:
+    def test_jit_changes_nothing_and_a_bare_call_compiles_once(self, name, caplog):
+        """A bare formula is itself jitted, so it runs step by step. A bare call of a model goes its own way."""
+        is_formula = FUNCTIONS[name].__module__.split(".")[1] in FORMULAS
+        with jax.disable_jit(is_formula):
+            assert_close(TABLE[name](X), jitted(name)(X))
+        if name not in MAKING_NEW_CLOSURES:
+            TABLE[name](X)
+            with jax.log_compiles():
+                TABLE[name](X / 2)
+            assert not [record.message for record in caplog.records if "Compiling" in record.message]
+
     def test_vmap(self, name):
         stack = np.stack([X, X[::-1] / 2])
         assert_close(
@@ -275,20 +319,14 @@ class TestEveryFunction:
         else:
             assert np.isfinite(flat(jitted(name)(X[:0]))).all()
 
-    @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-    def test_lowers_for_accelerators(self, name, platform):
-        exported = jax.export.export(jitted(name), platforms=[platform])(X)
-        assert exported.platforms == (platform,)
-        assert "lapack" not in exported.mlir_module()
+    def test_lowers_for_accelerators(self, name):
+        assert_lowers(jitted(name))
 
 
-@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"fit", "expected", "multi_step_schedule"}))
-def test_bare_call_compiles_once(name, caplog):
-    """The entries left out make a new closure at each call."""
-    TABLE[name](X)
-    with jax.log_compiles():
-        TABLE[name](X / 2)
-    assert not [record.message for record in caplog.records if "Compiling" in record.message]
+@pytest.mark.parametrize("structure", ["kfac", "ekfac", "diagonal", "operator", "low_rank"])
+def test_every_optimizer_lowers_in_its_form_for_accelerators(structure, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_lowers(jax.jit(fisher_step(optim.natural_gradient, structure)))
 
 
 @pytest.mark.parametrize("structure", [fisher.dense, fisher.operator, fisher.diagonal, fisher.ekfac])

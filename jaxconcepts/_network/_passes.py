@@ -84,7 +84,8 @@ def map_gradients(
     chunk_size: int | None = None,
     all_directions: bool = False,
 ) -> PyTree:
-    """`reduce_gradients` for a statistic that gives only rows. With `all_directions` a chunk has them all.
+    """`reduce_gradients` for a statistic that gives only rows. With `all_directions` a chunk has them all,
+    and the rows need no axis for them.
 
     It runs under `vmap`, so that work on cotangents which all examples share is done once.
     """
@@ -100,6 +101,20 @@ def map_gradients(
         return None, jax.vmap(of_example)(examples)
 
     return _over_examples(model, network, seeds, plan, of_examples)[1]
+
+
+def map_chunks(model: TracedModel, function: Callable[[PyTree], PyTree]) -> PyTree:
+    """The rows of `function(inputs)`, which runs the model. Examples that may interact stay together."""
+    inputs = model.safe_inputs()
+    if (chunk_size := examples_at_once(model)) >= model.size:
+        return function(inputs)
+    return over_chunks(lambda chunk, _: (None, function(chunk)), inputs, chunk_size)[1]
+
+
+def examples_at_once(model: TracedModel, chunk_size: int | None = None) -> int:
+    """How many examples a plain pass forwards and backwards may take."""
+    chunk_size = chunk_size or chunk_entries() * model.size // max(model.batched.search.forward_entries, 1)
+    return chunk_size if chunk_size >= model.size or model.independent else model.size
 
 
 def linearised(
@@ -156,6 +171,8 @@ def _over_examples(
 ) -> tuple[PyTree, PyTree]:
     def in_groups(examples: PyTree, fresh: Array) -> tuple[PyTree, PyTree]:
         def joined(rows: Array) -> Array:
+            if plan.groups == 1:
+                return rows[0]
             rows = jnp.moveaxis(rows, 0, 1)
             return rows.reshape(len(rows), plan.groups * plan.width, *rows.shape[3:])[:, : seeds.count]
 

@@ -54,7 +54,6 @@ class Directions:
 
     are_random: ClassVar[bool] = False
     """Independent draws of mean zero leave no cross terms on average, so a batch may serve as one example."""
-    read_targets: ClassVar[bool] = False
 
     def count(self, shapes: Sequence[Shape]) -> int:
         """For each example, given the shapes of its heads' outputs."""
@@ -104,8 +103,6 @@ class Exact(Directions):
 
 class Empirical(Directions):
     """Each head's gradient at its targets."""
-
-    read_targets = True
 
     def count(self, shapes: Sequence[Shape]) -> int:
         return len(shapes)
@@ -164,7 +161,12 @@ class Probed(Sampled):
 
 def directions_of(kind: str, num_samples: int = 1) -> Directions:
     check_count("num_samples", num_samples)
-    kinds = {"exact": Exact(), "sampled": Sampled(num_samples), "empirical": Empirical()}
+    kinds = {
+        "exact": Exact(),
+        "sampled": Sampled(num_samples),
+        "empirical": Empirical(),
+        "probed": Probed(num_samples),
+    }
     check_choice("kind", kind, kinds)
     return kinds[kind]
 

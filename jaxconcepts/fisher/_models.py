@@ -50,14 +50,15 @@ def dense(
         batch: `(inputs, targets)` or `(inputs, targets, weights)`. Only `"empirical"` reads the targets.
         kind: `"exact"` takes a backward pass for each output of an example, at most 4,096. `"sampled"` is
             unbiased for it, from targets drawn from the model. `"empirical"` is another matrix: the mean
-            outer product of the examples' gradients at the given targets.
-        key: For `"sampled"`.
+            outer product of the examples' gradients at the given targets. `"probed"` is unbiased too, from
+            the exact directions with random signs.
+        key: For `"sampled"` and `"probed"`.
         mask: As in optax, the leaves that count. The others are frozen, cost nothing, and are `None` in
             results.
         pool_heads: With several outputs, add their total information instead of their means.
         chunk_size: How many examples to take at once. The default keeps a chunk within 64 MiB on a CPU, and
             2 GiB on an accelerator.
-        num_samples: Draws for each example, for `"sampled"`.
+        num_samples: Draws for each example, for those two.
         axis_name: Under `shard_map`, the axis over which the batch is split.
 
     Examples:
@@ -233,7 +234,7 @@ class _Options(NamedTuple):
 
     def checked(self, params: PyTree, key: Array | None) -> "_Options":
         if directions_of(self.kind, self.num_samples).are_random and key is None:
-            raise ValueError("key must be a random key for kind='sampled', got None")
+            raise ValueError(f"key must be a random key for kind={self.kind!r}, got None")
         check_flag("pool_heads", self.pool_heads)
         check_count("max_factor", self.max_factor, minimum=0)
         if self.chunk_size is not None:

@@ -12,7 +12,8 @@ import numpy as np
 from jaxconcepts._core import Array, AxisName, PyTree, as_float, divide, positions, psum, varying_like
 from jaxconcepts._network import Outputs, Parameters, Seeds, TracedModel, compared, with_parameters
 from jaxconcepts.fisher._directions import Directions, HeadPart, Observations
-from jaxconcepts.matrices import UNIT_DISPERSION, Assumptions
+from jaxconcepts.likelihoods import Bernoulli, Binomial, Categorical
+from jaxconcepts.matrices import CLASSES, INDEPENDENT_LABELS, UNIT_DISPERSION, Assumptions
 from jaxconcepts.risk import Term, Totals, terms_of
 
 
@@ -97,12 +98,13 @@ class Problem:
 
     @property
     def assumed(self) -> Assumptions:
-        likelihoods = (likelihood for term in self.terms for likelihood in term.likelihoods)
-        return (
-            {UNIT_DISPERSION: None}
-            if any(getattr(x, "unknown_dispersion", False) for x in likelihoods)
-            else None
-        )
+        likelihoods = [likelihood for term in self.terms for likelihood in term.likelihoods]
+        tests = {
+            UNIT_DISPERSION: lambda likelihood: getattr(likelihood, "unknown_dispersion", False),
+            CLASSES: lambda likelihood: isinstance(likelihood, Categorical),
+            INDEPENDENT_LABELS: lambda likelihood: isinstance(likelihood, Bernoulli | Binomial),
+        }
+        return dict.fromkeys(name for name, test in tests.items() if any(map(test, likelihoods))) or None
 
     @property
     def interacts(self) -> Array | None:

@@ -10,13 +10,12 @@ import optax
 from jaxconcepts._core import (
     Array,
     PyTree,
-    chunk_entries,
     replace_padding,
     sum_over_chunks,
     varying_like,
     weighted,
 )
-from jaxconcepts._network import NoForwardModeError, linearised
+from jaxconcepts._network import NoForwardModeError, examples_at_once, linearised
 from jaxconcepts.fisher._directions import Observations
 from jaxconcepts.fisher._problem import Problem, TracedTerm
 
@@ -81,10 +80,7 @@ def total_product(problem: Problem, term: TracedTerm) -> Callable[[list[Array]],
             vector
         )
 
-    chunk_size = problem.chunk_size or chunk_entries() * model.size // max(
-        model.batched.search.forward_entries, 1
-    )
-    if chunk_size >= model.size or not model.independent:
+    if (chunk_size := examples_at_once(model, problem.chunk_size)) >= model.size:
         return on(model.safe_inputs(), term.observations)
     substitute, examples = model.stand_in(), (model.inputs, model.live, term.observations)
     return lambda vector: sum_over_chunks(functools.partial(of_chunk, vector), examples, chunk_size)

@@ -2,8 +2,8 @@
 
 from jaxconcepts.inference._cramer_rao import covariance, standard_errors
 from jaxconcepts.inference._estimate import DerivedQuantity, Estimate
-from jaxconcepts.inference._laplace import Laplace, laplace
 from jaxconcepts.inference._maximum_likelihood import fit_density, maximum_likelihood
+from jaxconcepts.inference._posterior import Laplace, laplace, posterior
 
 __all__ = [
     "DerivedQuantity",
@@ -13,5 +13,6 @@ __all__ = [
     "fit_density",
     "laplace",
     "maximum_likelihood",
+    "posterior",
     "standard_errors",
 ]

@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts import fisher
-from jaxconcepts._core import Array, ArrayLike, PyTree, compiled, in_range
+from jaxconcepts._core import Array, ArrayLike, PyTree, compiled, in_range, refuse_if
 from jaxconcepts.inference._linear_algebra import ROUNDINGS, mark_unidentified, unidentified
+from jaxconcepts.matrices import Dense, total_count
 
 
-@compiled("num_observations")
-def covariance(matrix: fisher.Dense, *, num_observations: ArrayLike | None = None) -> Array:
+def covariance(matrix: Dense, *, num_observations: ArrayLike | None = None) -> Array:
     """The Cramér-Rao bound `(nF)⁻¹`: the least covariance of an unbiased estimate from n observations.
 
     Args:
@@ -18,26 +17,37 @@ def covariance(matrix: fisher.Dense, *, num_observations: ArrayLike | None = Non
         num_observations: n. By default, that of the data behind `matrix`.
 
     Returns:
-        A square array in `ravel_pytree` order. A parameter that the matrix does not identify, to its own
-        precision, has `inf` on the diagonal and NaN in the rest of its row and column. A matrix with a
-        negative eigenvalue, as the observed information has away from a maximum, gives NaN throughout.
+        A square array in `ravel_pytree` order. A parameter that the matrix does not identify
+        has `inf` on the diagonal and NaN in the rest of its row and column. Float32 can tell that only of an
+        unused parameter, so any other singular matrix is refused in it. A matrix with a negative eigenvalue,
+        as the observed information has away from a maximum, gives NaN throughout.
 
     Examples:
         >>> batch = jnp.full((3, 1), 0.5), None
-        >>> matrix = jc.fisher.dense(lambda w, x: x @ w, jc.likelihoods.gaussian(), jnp.zeros(1), batch)
+        >>> matrix = jc.fisher.dense(lambda w, x: x @ w, jc.likelihoods.gaussian(1), jnp.zeros(1), batch)
         >>> print(jc.inference.covariance(matrix, num_observations=16).round(4))
         [[0.25]]
     """
-    if not isinstance(matrix, fisher.Dense):
+    if not isinstance(matrix, Dense):
         raise ValueError(
             f"matrix must be a dense Fisher, got {type(matrix).__name__}; use `fisher.dense`, "
             "or `laplace` for the other stored structures"
         )
-    count = (
-        matrix.num_observations
-        if num_observations is None
-        else in_range("num_observations", num_observations)
+    count = total_count(
+        matrix, None if num_observations is None else in_range("num_observations", num_observations)
     )
+    bound, lost = _bound(matrix, count)
+    refuse_if(
+        lost,
+        "matrix must be regular to float32's precision, got one that is singular to it: either the data do "
+        "not identify some parameters, or rounding has lost the difference; centre the inputs, turn on "
+        "`jax_enable_x64`, or use `inference.maximum_likelihood`, which can tell",
+    )
+    return bound
+
+
+@compiled()
+def _bound(matrix: Dense, count: Array) -> tuple[Array, Array]:
     information = matrix.to_dense()
     diagonal = jax.lax.stop_gradient(jnp.abs(jnp.diag(information)))
     scale = jnp.sqrt(jnp.where(diagonal == 0, 1, diagonal))
@@ -52,19 +62,26 @@ def covariance(matrix: fisher.Dense, *, num_observations: ArrayLike | None = Non
     inverse = jnp.linalg.inv(correlation + projector) - projector
 
     bound = (inverse + inverse.T) / 2 / scales / jnp.where(count == 0, 1, count)
-    bound = mark_unidentified(bound, unidentified(values, vectors, cutoff) | (count == 0))
-    return jnp.where(jnp.all(values >= -ROUNDINGS * cutoff), bound, jnp.nan)
+    free = unidentified(values, vectors, cutoff)
+    bound = mark_unidentified(bound, free | (count == 0))
+    # In float32 a column of years is as good as collinear with the intercept.
+    lost = jnp.any(free & (diagonal != 0)) & (count != 0) & (values.dtype.itemsize < 8)
+    is_semidefinite = jnp.all(values >= -ROUNDINGS * cutoff)
+    return jnp.where(is_semidefinite & ~lost, bound, jnp.nan), is_semidefinite & lost
 
 
-@compiled("num_observations")
-def standard_errors(matrix: fisher.Dense, *, num_observations: ArrayLike | None = None) -> PyTree:
+def standard_errors(matrix: Dense, *, num_observations: ArrayLike | None = None) -> PyTree:
     """The roots of the diagonal of `covariance`, as a pytree like the parameters.
 
     Examples:
         >>> batch = jnp.array([[1.0, 0.0]] * 4), None
-        >>> matrix = jc.fisher.dense(lambda w, x: x @ w, jc.likelihoods.gaussian(), jnp.zeros(2), batch)
+        >>> matrix = jc.fisher.dense(lambda w, x: x @ w, jc.likelihoods.gaussian(1), jnp.zeros(2), batch)
         >>> print(jc.inference.standard_errors(matrix))
         [0.5 inf]
     """
-    variances = jnp.diag(covariance(matrix, num_observations=num_observations))
-    return ravel_pytree(matrix.diagonal())[1](jnp.sqrt(variances))
+    return _root_of_diagonal(covariance(matrix, num_observations=num_observations), matrix.template)
+
+
+@compiled()
+def _root_of_diagonal(bound: Array, template: PyTree) -> PyTree:
+    return ravel_pytree(template)[1](jnp.sqrt(jnp.diag(bound)))

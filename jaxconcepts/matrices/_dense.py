@@ -66,6 +66,9 @@ class Dense(NamedTuple):
         draw = solve_triangular(self.cholesky(damping), noise, lower=True, trans="T")
         return ravel_pytree(self.template)[1](draw)
 
+    def scaled(self, factor: Array) -> "Dense":
+        return self._replace(entries=factor * self.entries)
+
     def merged(self, other: "Dense") -> "Dense":
         return weighted_mean(self, other)
 

@@ -69,6 +69,9 @@ class Diagonal(NamedTuple):
         noise = optax.tree.random_like(key, self.entries)
         return jax.tree.map(lambda draw, precision: draw / jnp.sqrt(precision), noise, self._plus(damping))
 
+    def scaled(self, factor: Array) -> "Diagonal":
+        return self._replace(entries=optax.tree.scale(factor, self.entries))
+
     def merged(self, other: "Diagonal") -> "Diagonal":
         return weighted_mean(self, other)
 

@@ -80,6 +80,9 @@ class EigenKronecker(NamedTuple):
     def decomposed(self) -> "EigenKronecker":
         return self
 
+    def scaled(self, factor: Array) -> "EigenKronecker":
+        return self._replace(spectrum=optax.tree.scale(factor, self.spectrum))
+
     def merged(self, other: "EigenKronecker") -> "EigenKronecker":
         check_like("b's bases", other.bases, "a", self.bases)
         apart = differ(self.bases, other.bases)

@@ -81,6 +81,9 @@ class LowRank(NamedTuple):
         noise = optax.tree.add_scale(self.combine(along_rows), jnp.sqrt(jnp.asarray(damping)), everywhere)
         return self.solve(noise, damping=damping)
 
+    def scaled(self, factor: Array) -> "LowRank":
+        return self._replace(rows=optax.tree.scale(factor**0.5, self.rows))
+
     @precise()
     def merged(self, other: "LowRank") -> "LowRank":
         check_like("b's params", other.diagonal(), "a", self.diagonal())

@@ -15,6 +15,10 @@ Assumptions: TypeAlias = dict[str, None] | None
 
 UNIT_DISPERSION = "unit dispersion"
 """The likelihood left its noise open, as `gaussian()` does, and 1 was used."""
+CLASSES = "classes"
+"""The outputs of a head are the logits of one label."""
+INDEPENDENT_LABELS = "independent labels"
+"""Each output of a head is the logit of a yes or no."""
 
 
 def merge(a: M, b: M) -> M:
@@ -35,19 +39,30 @@ def merge(a: M, b: M) -> M:
         )
     if not hasattr(a, "merged"):
         raise ValueError(f"a and b must have a method `merged`, got {type(a).__name__}")
-    observations_of(a), observations_of(b)
+    _check_count(a)
+    _check_count(b)
     return a.merged(b)
 
 
-def observations_of(matrix: Any) -> Array:
-    """`num_observations`, for a use that needs there to be one number."""
+def total_count(matrix: Any, count: Any = None) -> Array:
+    """The n, by default `num_observations`, that makes `nF` the information in the data."""
+    if UNIT_DISPERSION in (getattr(matrix, "assumed", None) or {}):
+        raise ValueError(
+            "matrix must come from a likelihood that knows its noise, got one that took it to be 1; give "
+            "it, as in `gaussian(std)`, or let `inference.maximum_likelihood` or `inference.posterior` "
+            "estimate it"
+        )
+    _check_count(matrix)
+    return matrix.num_observations if count is None else count + 0 * matrix.num_observations
+
+
+def _check_count(matrix: Any) -> None:
     refuse_if(
         jnp.isnan(matrix.num_observations),
         "matrix must have one number of observations, got NaN: either its heads' total weights differ, and "
         "`pool_heads=True` adds their total information instead of their means, or a weight is negative or "
         "NaN",
     )
-    return matrix.num_observations
 
 
 def shares(a: Any, b: Any) -> tuple[Array, Array, Array]:

@@ -1,6 +1,5 @@
 """The vectors that a matrix multiplies, and the checks that all structures share."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._core import Array, PyTree, as_float_tree, check_like, in_range, is_none
+from jaxconcepts._core import Array, PyTree, as_arrays, as_float_tree, check_like, in_range, is_none
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,9 +28,21 @@ def template_of(matrix: Any) -> PyTree:
     return jax.eval_shape(lambda: as_float_tree("matrix", source()))
 
 
-def mask_of(matrix: Any) -> PyTree:
-    """The `mask=` that the matrix was made with."""
-    return jax.tree.map(lambda leaf: leaf is not None, template_of(matrix), is_leaf=is_none)
+def mask_of(matrix: Any, params: PyTree) -> PyTree:
+    """The `mask=` that the matrix was made with, if it is one of these parameters."""
+    template = template_of(matrix)
+    check_like("params", counted(as_arrays(params), template), "the matrix's parameters", template)
+    return jax.tree.map(lambda leaf: leaf is not None, template, is_leaf=is_none)
+
+
+def counted(tree: PyTree, template: PyTree) -> PyTree:
+    """`tree` without the leaves that a mask has frozen, if it still has them. A misfit stays as it is."""
+    try:
+        return jax.tree.map(
+            lambda like, leaf: None if like is None else leaf, template, tree, is_leaf=is_none
+        )
+    except ValueError:
+        return tree
 
 
 def damped(method: Callable[P, R]) -> Callable[P, R]:
@@ -47,14 +58,8 @@ def damped(method: Callable[P, R]) -> Callable[P, R]:
 
 
 def as_vector(vector: PyTree, params: PyTree) -> PyTree:
-    """`vector` in floats at least as wide as those of `params`, whose structure it must have.
-
-    It loses the leaves that a mask has frozen, if it still has them.
-    """
-    with contextlib.suppress(ValueError):  # `check_like` says it better.
-        vector = jax.tree.map(
-            lambda like, leaf: None if like is None else leaf, params, vector, is_leaf=is_none
-        )
+    """`vector` in floats at least as wide as those of `params`, whose structure it must have."""
+    vector = counted(vector, params)
     check_like("vector", vector, "params", params)
     vector = as_float_tree("vector", vector)
     return jax.tree.map(lambda leaf, like: leaf.astype(jnp.result_type(leaf, like.dtype)), vector, params)

@@ -8,6 +8,7 @@ from jaxconcepts.risk._terms import Head as Head
 from jaxconcepts.risk._terms import Term as Term
 from jaxconcepts.risk._terms import Totals as Totals
 from jaxconcepts.risk._terms import by_term as by_term
+from jaxconcepts.risk._terms import split_terms as split_terms
 from jaxconcepts.risk._terms import terms_of as terms_of
 
 __all__ = [

@@ -80,13 +80,18 @@ class Totals(NamedTuple):
 
 def terms_of(model: Any, likelihood: Any, batch: Any) -> list[Term]:
     """The terms of an objective in any of its forms, checked."""
+    return [_term(name, *parts) for name, parts in split_terms(model, likelihood, batch).items()]
+
+
+def split_terms(model: Any, likelihood: Any, batch: Any) -> dict[Any, tuple[Any, Any, Any]]:
+    """Each term's model, likelihood and batch, by its name. The only one has the name `None`."""
     if not isinstance(model, Mapping):
-        return [_term(None, model, likelihood, batch)]
+        return {None: (model, likelihood, batch)}
     if not model or not isinstance(batch, Mapping) or set(batch) != set(model):
         got = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
         raise ValueError(f"batch must be a dictionary with the model's keys {list(model)}, got {got}")
     own = isinstance(likelihood, Mapping) and set(likelihood) == set(model)
-    return [_term(name, model[name], likelihood[name] if own else likelihood, batch[name]) for name in model]
+    return {name: (model[name], likelihood[name] if own else likelihood, batch[name]) for name in model}
 
 
 def by_term(terms: Sequence[Any], results: Sequence[PyTree]) -> PyTree:

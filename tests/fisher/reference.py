@@ -32,9 +32,28 @@ def softmax(logits):
     return terms / terms.sum(-1, keepdims=True)
 
 
+def categorical_gradients(logits, derivatives, labels):
+    """Each example's gradient of its summed loss."""
+    residuals = softmax(logits) - np.eye(logits.shape[-1])[labels]
+    return (residuals[..., None] * derivatives).reshape(len(logits), -1, derivatives.shape[-1]).sum(1)
+
+
+def clipped(gradients, max_norm):
+    return max_norm / np.maximum(np.linalg.norm(gradients, axis=1), max_norm) @ gradients
+
+
+def noise_scale(gradients):
+    noise = np.var(gradients, axis=0, ddof=1).sum()
+    signal = np.sum(gradients.mean(0) ** 2) - noise / len(gradients)
+    return noise / signal if signal > 0 else np.inf
+
+
 def categorical_fisher(model, params, inputs, weights=None, labels=None):
     """The exact matrix or, given labels, the empirical one."""
-    logits, derivatives = jacobian(model, params, inputs)
+    return fisher_of(*jacobian(model, params, inputs), weights, labels)
+
+
+def fisher_of(logits, derivatives, weights=None, labels=None):
     p = softmax(logits)
     weights = np.ones(len(p)) if weights is None else np.asarray(weights, float)
     weights = np.broadcast_to(

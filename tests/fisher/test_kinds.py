@@ -131,7 +131,7 @@ def test_fisher_is_differentiable(x64):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kind": "true"}, "kind must be one of 'exact', 'sampled', 'empirical', got 'true'"),
+        ({"kind": "true"}, "kind must be one of 'exact', 'sampled', 'empirical', 'probed', got 'true'"),
         ({"kind": "sampled"}, "key must be a random key"),
         ({"kind": "empirical"}, "must hold targets"),
         ({"chunk_size": 0}, "chunk_size must be a static integer of at least 1"),

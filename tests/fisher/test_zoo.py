@@ -10,9 +10,14 @@ from tests.fisher import zoo
 from tests.fisher.reference import (
     assert_close,
     categorical_fisher,
+    categorical_gradients,
+    clipped,
+    fisher_of,
     flat,
+    jacobian,
     mlp,
     mlp_params,
+    noise_scale,
     normal,
     random_like,
 )
@@ -28,8 +33,13 @@ def count_layers(model, params, inputs):
 @pytest.mark.parametrize("name", zoo.INDEPENDENT)
 def test_independent_examples(name, x64):
     model, params, inputs, num_layers = zoo.INDEPENDENT[name]()
-    truth, vector = categorical_fisher(model, params, inputs), random_like(params)
-    arguments = model, CATEGORICAL, params, (inputs, None)
+    (logits, derivatives), vector = (
+        jacobian(getattr(model, "twin", model), params, inputs),
+        random_like(params),
+    )
+    batch = inputs, np.ones(logits.shape[:-1], int)
+    truth, gradients = fisher_of(logits, derivatives), categorical_gradients(logits, derivatives, batch[1])
+    arguments = model, CATEGORICAL, params, batch
 
     assert count_layers(model, params, inputs) == num_layers
     assert_close(jc.fisher.diagonal(*arguments).diagonal(), np.diag(truth), 1e-10)
@@ -37,9 +47,21 @@ def test_independent_examples(name, x64):
 
     kfac = jc.fisher.kfac(*arguments)
     ekfac = jc.fisher.ekfac(*arguments, basis=kfac)
-    assert_close(ekfac.trace(), np.trace(truth), 1e-10)
-    kfac_error, ekfac_error = (np.linalg.norm(matrix.to_dense() - truth) for matrix in (kfac, ekfac))
-    assert ekfac_error <= kfac_error * (1 + 1e-10)
+    kfac_whole, whole = (np.asarray(matrix.to_dense()) for matrix in (kfac, ekfac))
+    assert_close(np.trace(whole), np.trace(truth), 1e-10)
+    assert np.linalg.norm(whole - truth) <= np.linalg.norm(kfac_whole - truth) * (1 + 1e-10)
+
+    norms = np.linalg.norm(gradients, axis=1)
+    assert_close(jc.gradients.norms(*arguments), norms, 1e-10)
+    assert_close(
+        jc.gradients.clipped_sum(*arguments, max_norm=norms.mean()), clipped(gradients, norms.mean()), 1e-10
+    )
+    np.testing.assert_allclose(jc.gradients.noise_scale(*arguments), noise_scale(gradients), 1e-8)
+    scores = gradients @ np.linalg.solve(whole + 0.1 * np.eye(len(whole)), gradients.T)
+    assert_close(jc.gradients.influence(*arguments[:3], ekfac, batch, batch, damping=0.1), scores, 1e-10)
+    assert_close(
+        jc.gradients.self_influence(*arguments[:3], ekfac, batch, damping=0.1), np.diag(scores), 1e-10
+    )
 
 
 @pytest.mark.parametrize("name", zoo.INTERACTING)
@@ -55,6 +77,8 @@ def test_interacting_examples(name, x64):
     assert_close(sampled.trace(), np.trace(truth), 0.15)
     with pytest.raises(ValueError, match="examples interact"):
         jc.fisher.diagonal(*arguments)
+    with pytest.raises(ValueError, match="examples interact"):
+        jc.gradients.norms(*arguments[:3], (inputs, np.zeros(zoo.EXAMPLES, int)))
 
 
 @pytest.mark.parametrize("structure", [jc.fisher.diagonal, jc.fisher.kfac, jc.fisher.ekfac])

@@ -198,6 +198,32 @@ def independent_without_proof():
     return model, normal(4, CLASSES), (normal(EXAMPLES, 3, 4), tokens(1)[:, 0]), 1
 
 
+@register(INDEPENDENT)
+def mixture_of_experts():
+    def model(p, x):
+        expert = jnp.argmax(x @ p["router"], -1)
+        order = jnp.argsort(expert)
+        sizes = jnp.bincount(expert, length=2).astype(jnp.int32)
+        return jnp.tanh(jax.lax.ragged_dot(x[order], p["experts"], sizes))[jnp.argsort(order)]
+
+    def masked(p, x):
+        return jnp.tanh(
+            jnp.einsum("be,bi,eio->bo", jax.nn.one_hot(jnp.argmax(x @ p["router"], -1), 2), x, p["experts"])
+        )
+
+    model.twin = masked  # `jacrev` cannot take `ragged_dot`.
+    return model, {"router": normal(4, 2), "experts": normal(2, 4, CLASSES)}, normal(EXAMPLES, 4), 2
+
+
+@register(INDEPENDENT)
+def wide_layers_with_few_rows():
+    def model(p, ids):
+        hidden = jnp.tanh(jnp.tanh(p["table"][ids] @ p["shared"]) @ p["shared"])
+        return (hidden @ p["table"].T)[..., :CLASSES]
+
+    return model, {"table": normal(10, 9) / 2, "shared": normal(9, 9) / 3}, tokens(2, 4), 2
+
+
 @register(INTERACTING)
 def resnet_in_training():
     return resnet(training=True)

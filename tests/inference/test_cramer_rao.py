@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxconcepts import fisher, likelihoods
-from jaxconcepts.inference import covariance, standard_errors
+from jaxconcepts.inference import covariance, laplace, standard_errors
 
 X = np.random.default_rng(0).normal(size=(20, 3)) * [1e-6, 1, 1e6]
 
@@ -26,10 +26,28 @@ def test_bound_of_linear_regression_is_the_least_squares_covariance():
     )
 
 
-def test_collinear_parameters_alone_are_unbounded():
+def test_collinear_parameters_alone_are_unbounded(x64):
     x = np.c_[X, 3 * X[:, 2], np.zeros(20)]
     want = np.sqrt(np.diag(np.linalg.inv(X.T @ X)))
     assert_allclose(standard_errors(dense(x.T @ x)), [*want[:2], np.inf, np.inf, np.inf], rtol=1e-4)
+
+
+def test_float32_does_not_call_a_column_of_years_unidentified():
+    years = np.c_[np.ones(99), np.linspace(2023, 2025, 99)]
+    with pytest.raises(ValueError, match="rounding has lost"):
+        standard_errors(dense(years.T @ years))
+    assert np.isnan(jax.jit(standard_errors)(dense(years.T @ years))).all()
+    assert_allclose(standard_errors(dense(np.diag([4.0, 0]))), [0.5, np.inf])
+
+
+@pytest.mark.parametrize("use", [covariance, standard_errors, lambda matrix: laplace(matrix, 1.0, 1.0)])
+def test_an_open_noise_is_never_taken_to_be_one(use):
+    known, unknown = (
+        fisher.dense(jnp.multiply, likelihoods.gaussian(s), 1.0, (X[:, 1], None)) for s in (2.0, None)
+    )
+    for matrix in unknown, fisher.merge(known, unknown):
+        with pytest.raises(ValueError, match="knows its noise"):
+            jax.jit(use)(matrix)
 
 
 def test_no_data_bound_nothing_and_a_saddle_is_no_information():

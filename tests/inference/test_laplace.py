@@ -29,7 +29,7 @@ def test_is_exact_for_bayesian_linear_regression(x64):
     )
 
 
-@pytest.mark.parametrize("structure", ["dense", "diagonal", "kfac", "ekfac"])
+@pytest.mark.parametrize("structure", ["dense", "diagonal", "kfac", "ekfac", "low_rank"])
 def test_every_structure_gives_the_posterior_of_its_matrix(structure):
     matrix = getattr(fisher, structure)(linear, likelihoods.gaussian([1, 2]), W, (X, None))
     information, posterior = 15 * np.float64(matrix.to_dense()), laplace(matrix, W)
@@ -44,7 +44,9 @@ def test_every_structure_gives_the_posterior_of_its_matrix(structure):
     variance = np.diag(jacobian @ covariance @ jacobian.T).reshape(4, 2)
     assert_allclose(posterior.predict(linear, NEW), [NEW @ W, variance], rtol=1e-4)
 
-    draws = np.asarray(jax.vmap(posterior.sample)(jax.random.split(jax.random.key(0), 20_000)))
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    draws = np.asarray(jax.vmap(posterior.sample)(keys))
+    assert_allclose(posterior.sample_outputs(keys[0], linear, NEW), NEW @ draws[0], atol=1e-4)
     white = (draws - W).reshape(-1, 6) @ np.linalg.cholesky(np.linalg.inv(covariance))
     assert_allclose(white.T @ white / len(white), np.eye(6), atol=0.04)
 

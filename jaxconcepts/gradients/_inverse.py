@@ -1,0 +1,164 @@
+"""`(F + damping·I)⁻¹` on the gradients of a chunk."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts._core import Array, PyTree
+from jaxconcepts._network import Gradients, Layer, LayerGradients, Layout, LeafGradients
+from jaxconcepts.fisher.estimators import formed_entries, in_bases
+from jaxconcepts.matrices import Basis, template_of
+
+ENTRY_ROUNDINGS = 4
+"""How many units in the last place a long sum of products is taken to be off by."""
+
+
+class Solved(NamedTuple):
+    """Some gradients times the inverse, each leaf in the basis in which it best meets other gradients."""
+
+    vectors: list[Array]
+    bases: list[Basis | None]
+
+    def inner(self, gradients: Sequence[Gradients]) -> Array:
+        """`(E, K, vectors)`."""
+        pairs = zip(in_bases(gradients, self.bases), self.vectors, strict=True)
+        return functools.reduce(jnp.add, [own.inner(vectors) for own, vectors in pairs])
+
+
+class LayerwiseInverse:
+    """Of a matrix that is diagonal in a rotation of each layer."""
+
+    more_entries = 0
+
+    def __init__(self, matrix: Any, damping: Array) -> None:
+        self._bases, self._spectrum = matrix.bases, jax.tree.leaves(matrix.spectrum)
+        self._metrics = [1 / (values + jnp.astype(damping, values.dtype)) for values in self._spectrum]
+
+    def entries(self, layer: Layer) -> int:
+        return 2 * formed_entries(layer)
+
+    def quadratic(self, gradients: Sequence[Gradients]) -> tuple[Array, Array]:
+        """`gᵀ(F + damping·I)⁻¹g` as `(E, K)`, and how far the rounding of `F` may have moved it."""
+        rotated = in_bases(gradients, self._bases)
+        errors = [
+            rounding * metric**2 for rounding, metric in zip(self._roundings(), self._metrics, strict=True)
+        ]
+        value, error = (
+            functools.reduce(jnp.add, [own.squared_norms(m) for own, m in zip(rotated, metrics, strict=True)])
+            for metrics in (self._metrics, errors)
+        )
+        return value, error
+
+    def root(self, gradients: Sequence[Gradients]) -> Array:
+        """`(E, K, any)`, whose rows have the inner products that the gradients have in the inverse."""
+        pairs = zip(in_bases(gradients, self._bases), self._metrics, strict=True)
+        roots = [own.root(metric) for own, metric in pairs]
+        # A square root of their Gram matrix does as well, and few directions make it small.
+        if (count := roots[0].shape[1]) ** 2 < sum(root.shape[-1] for root in roots) or count <= 128:
+            return _root(functools.reduce(jnp.add, [root @ root.mT for root in roots]))
+        return jnp.concatenate(roots, -1)
+
+    def solved(self, gradients: Sequence[Gradients]) -> tuple[list[Array], list[Basis | None]]:
+        """`(E, K, *shape)` for each leaf, and the basis that it is in."""
+        vectors, bases = [], []
+        for own, basis, metric in zip(
+            in_bases(gradients, self._bases), self._bases, self._metrics, strict=True
+        ):
+            vector = LeafGradients(own.formed().values * metric[None, None])
+            # Turning a single row costs less than turning the whole matrix back.
+            stays = isinstance(own, LayerGradients) and sum(own.layer.rows) == 1
+            if basis is not None and not stays:
+                back = jax.tree.map(jnp.matrix_transpose, basis)
+                vector = vector.rotated(Layout.from_stored(back.layout), back.left, back.right)
+            vectors.append(vector.values)
+            bases.append(basis if stays else None)
+        return vectors, bases
+
+    def is_destroyed(self) -> Array:
+        """Whether rounding outweighs the curvature and the damping along a third of all directions."""
+        lost = sum(
+            jnp.sum(rounding * m > 1) for rounding, m in zip(self._roundings(), self._metrics, strict=True)
+        )
+        return jnp.asarray(lost > sum(metric.size for metric in self._metrics) / 3)
+
+    def _roundings(self) -> list[Array]:
+        """A factor's eigenvalues are each uncertain by the last place of its largest."""
+
+        def of_leaf(basis: Basis | None, values: Array) -> Array:
+            if basis is None:
+                return jnp.zeros_like(values)
+            layout = Layout.from_stored(basis.layout)
+            matrices = layout.to_matrices(values)
+            sides = [axis for axis, vectors in ((1, basis.left), (2, basis.right)) if vectors is not None]
+            largest = sum(
+                (jnp.max(matrices, axis, keepdims=True) for axis in sides), jnp.zeros_like(matrices)
+            )
+            return jnp.finfo(values.dtype).eps * layout.from_matrices(largest)
+
+        return list(map(of_leaf, self._bases, self._spectrum))
+
+
+class WholeInverse:
+    """Of any other matrix, through its `solve` on whole gradients. The methods are `LayerwiseInverse`'s."""
+
+    def __init__(self, matrix: Any, damping: Array) -> None:
+        self._matrix, self._damping = matrix, damping
+        zeros = jax.tree.map(jnp.zeros_like, template_of(matrix))
+        self._treedef = jax.tree.structure(zeros)
+        self.more_entries = 4 * sum(leaf.size for leaf in jax.tree.leaves(zeros))
+        self._solve: Any = functools.partial(matrix.solve, damping=damping)
+        self._diagonal = jax.tree.leaves(matrix.diagonal() if hasattr(matrix, "diagonal") else zeros)
+        if hasattr(matrix, "eigenvalues"):  # This factorises a stored matrix once, outside the loop.
+            self._solve = jax.linearize(self._solve, zeros)[1]
+
+    def entries(self, layer: Layer) -> int:
+        return 0
+
+    def quadratic(self, gradients: Sequence[Gradients]) -> tuple[Array, Array]:
+        solved = list(map(LeafGradients, self.solved(gradients)[0]))
+        value = sum(
+            jnp.sum(own.flat() * other.flat(), -1) for own, other in zip(gradients, solved, strict=True)
+        )
+        # An entry of F is off by a few roundings of the geometric mean of its two diagonal entries.
+        error = sum(own.squared_norms(diagonal) for own, diagonal in zip(solved, self._diagonal, strict=True))
+        return jnp.asarray(value), jnp.asarray(self._rounding() * error)
+
+    def root(self, gradients: Sequence[Gradients]) -> Array:
+        solved = map(LeafGradients, self.solved(gradients)[0])
+        return _root(
+            functools.reduce(
+                jnp.add, [a.flat() @ b.flat().mT for a, b in zip(gradients, solved, strict=True)]
+            )
+        )
+
+    def solved(self, gradients: Sequence[Gradients]) -> tuple[list[Array], list[Basis | None]]:
+        pairs = zip(gradients, self._diagonal, strict=True)
+        vectors: PyTree = jax.tree.unflatten(
+            self._treedef, [own.formed().values.astype(d.dtype) for own, d in pairs]
+        )
+        return jax.tree.leaves(jax.vmap(jax.vmap(self._solve))(vectors)), [None] * len(gradients)
+
+    def is_destroyed(self) -> Array:
+        """Whether rounding outweighs the curvature and the damping along any direction of a dense matrix."""
+        if not hasattr(self._matrix, "cholesky"):
+            return jnp.array(False)
+        entries = jax.lax.stop_gradient(self._matrix.to_dense())
+        shift = jax.lax.stop_gradient(self._damping) - self._rounding() * jnp.abs(jnp.diag(entries))
+        return jnp.isnan(jnp.linalg.cholesky(entries + jnp.diag(shift))).any() & jnp.isfinite(entries).all()
+
+    def _rounding(self) -> float:
+        return ENTRY_ROUNDINGS * float(jnp.finfo(self._diagonal[0].dtype).eps)
+
+
+def inverse_of(matrix: Any, damping: Array) -> LayerwiseInverse | WholeInverse:
+    if hasattr(matrix, "decomposed"):
+        return LayerwiseInverse(matrix.decomposed(), damping)
+    return WholeInverse(matrix, damping)
+
+
+def _root(covariance: Array) -> Array:
+    values, vectors = jnp.linalg.eigh(covariance)
+    return vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :]
