@@ -168,7 +168,9 @@ WIDENING = {
         key(), lambda s: penalties.l2(x) * s, lambda k: jax.random.bits(k, dtype=jnp.uint8), 4
     ),
     risk.nll: lambda x: risk.nll(linear, likelihoods.categorical(), weights(), (x, labels(x), labels(x))),
-    risk.linear_cross_entropy: lambda x: risk.linear_cross_entropy(x, weights(), labels(x)),
+    risk.linear_cross_entropy: lambda x: [
+        module.linear_cross_entropy(x, weights(), labels(x), soft_cap=3) for module in (risk, losses)
+    ],
     risk.linear_kl: lambda x: risk.linear_kl(x, -weights(), x, weights()),
     **{f: scores(f) for f in (fisher.per_sample_scores, fisher.score)},
     fisher.expected_information: lambda x: fisher.expected_information(log_prob, weights(), x).to_dense(),

@@ -68,6 +68,25 @@ def cross_entropy() -> None:
     report("cross-entropy", contenders)
 
 
+def each_token(name: str, **options: float) -> None:
+    """An objective that is no mean of the tokens' losses."""
+
+    def by_optax(features: Array, kernel: Array, labels: Array) -> Array:
+        logits = features @ kernel
+        if not options:
+            return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
+        logits = options["soft_cap"] * jnp.tanh(logits / options["soft_cap"])
+        losses = optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return losses + options["z_loss"] * jax.nn.logsumexp(logits, -1) ** 2
+
+    def orders(loss: Callable[..., Array]) -> Callable[..., Any]:
+        return jax.value_and_grad(lambda *args: jnp.sum(jnp.sqrt(loss(*args))), (0, 1))
+
+    args = *layer(0), jax.random.randint(jax.random.key(2), (TOKENS,), 0, CLASSES)
+    ours = functools.partial(jc.losses.linear_cross_entropy, **options)
+    report(name, {"jaxconcepts": (orders(ours), args), "optax": (orders(by_optax), args)})
+
+
 def distillation() -> None:
     args = *layer(1), *layer(0)
     contenders = {
@@ -79,4 +98,6 @@ def distillation() -> None:
 
 if __name__ == "__main__":
     cross_entropy()
+    each_token("each token")
+    each_token("cap and z-loss", soft_cap=30.0, z_loss=1e-4)
     distillation()

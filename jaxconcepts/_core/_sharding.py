@@ -36,19 +36,19 @@ def varying_like(tree: PyTree, reference: PyTree) -> PyTree:
     return jax.tree.map(mark, tree)
 
 
-def with_auto_axes(function: Callable[..., R], *args: PyTree) -> R:
+def with_auto_axes(function: Callable[..., R], *args: PyTree, out_spec: PartitionSpec | None = None) -> R:
     """Call `function(*args)`, leaving shardings to the compiler even on a mesh with Explicit axes.
 
-    There the results come back replicated. Sharded arrays must be among `args`, not closed over.
+    There the results come back replicated, or by `out_spec`. Sharded arrays must be among `args`.
     """
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(freeze(args))]
     mesh = next((mesh for mesh in [*meshes, jax.sharding.get_abstract_mesh()] if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        replicated = NamedSharding(mesh, PartitionSpec())
+        layout = NamedSharding(mesh, out_spec or PartitionSpec())
         auto = jax.sharding.auto_axes(
-            lambda args: function(*thaw(args)), axes=mesh.explicit_axes, out_sharding=replicated
+            lambda args: function(*thaw(args)), axes=mesh.explicit_axes, out_sharding=layout
         )
         try:
             return auto(freeze(args))

@@ -42,6 +42,11 @@ def sigmoid(x: Array) -> Array:
     return jnp.where(x > 0, 1, odds) / (1 + odds)
 
 
+def tanh(x: Array) -> Array:
+    """JAX takes its slope as `1 − tanh²`, which is 0 beyond ±9."""
+    return refined(2 * sigmoid(2 * jnp.where(jnp.isnan(x), 0, x)), jnp.tanh(x))
+
+
 def softplus(x: Array) -> Array:
     """`log(1 + eˣ)`. JAX's has no curvature above 17."""
     return jnp.where(x > 0, x, 0) + jnp.log1p(_odds_of_the_rarer(x))
@@ -113,10 +118,20 @@ def standardize(residual: Array, log_std: Array) -> Array:
     return residual * root * root
 
 
+def drop_unweighted(x: Array, weights: Array) -> Array:
+    """`x`, safe to multiply by `weights`. Finite entries stay, being the slope in a weight even at 0."""
+    return jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
+
+
 def only_valid(function: Callable[..., Array], valid: Array, *arrays: Array) -> Array:
     """An elementwise `function(*arrays)` where `valid`, else NaN with zero derivatives."""
-    return nan_unless(valid, function(*(jnp.where(valid, array, 1) for array in arrays)))
+    return nan_unless(valid, function(*(jnp.where(valid, array, 1) for array in arrays)), *arrays)
 
 
-def nan_unless(valid: Array, result: Array) -> Array:
-    return jnp.where(valid, result, jnp.nan)
+def nan_unless(valid: Array, result: Array, *sources: Array) -> Array:
+    """`result` where `valid`, else NaN with slopes of 0 in the `sources`, or by default in `result`.
+
+    Those zeros are factors, not cuts: a weight of 0 leaves a clean gradient, but a NaN risk's NaN passes.
+    """
+    ties = (0 * source.astype(result.dtype) for source in sources) if sources else [0 * result]
+    return jnp.where(valid, result, sum(ties, jnp.nan))

@@ -36,4 +36,4 @@ def gaussian_kl(
     mean_p, log_std_p, mean_q, log_std_q = (jnp.where(valid, part, 0) for part in parts)
     distance = numerics.standardize(mean_p - mean_q, log_std_q)
     nats = (numerics.phi(2 * (log_std_p - log_std_q)) + distance**2) / 2
-    return _measures.in_base(nats, base, valid[..., None])
+    return _measures.in_base(nats, base, valid[..., None], *parts, axis=())

@@ -69,7 +69,7 @@ def entropy_from_logits(
     """
     shifted = simplex.shift(masked_logits("logits", logits, axis, where), temperature)
     nats = _measures.entropy(*simplex.softmax(shifted.logits), shifted.logits)
-    return _measures.in_base(nats, base, shifted.valid)
+    return _measures.in_base(nats, base, shifted.valid, logits, axis=axis)
 
 
 @compiled("axis", "temperature", "base")
@@ -95,7 +95,7 @@ def kl_from_logits(
         1.2500e-09
     """
     *arguments, valid = _pairs.from_logits(*_both(p_logits, q_logits, axis, where), temperature)
-    return _measures.in_base(_measures.kl_of_logits(*arguments), base, valid)
+    return _measures.in_base(_measures.kl_of_logits(*arguments), base, valid, p_logits, q_logits, axis=axis)
 
 
 @compiled("axis", "temperature", "base")
@@ -120,7 +120,7 @@ def js_from_logits(
         1.0
     """
     pair, _, _, valid = _pairs.from_logits(*_both(p_logits, q_logits, axis, where), temperature)
-    return _measures.in_base(_measures.js(pair), base, valid)
+    return _measures.in_base(_measures.js(pair), base, valid, p_logits, q_logits, axis=axis)
 
 
 def _both(

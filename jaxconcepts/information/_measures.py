@@ -10,18 +10,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, nan_unless, option
+from jaxconcepts._core import Array, ArrayLike, as_float, nan_unless, option
 from jaxconcepts._core.numerics import expm1, finite_part, kl_terms, refined, softplus
 from jaxconcepts._core.simplex import expectation, zero_sum
 from jaxconcepts.information._pairs import Pair
 
 
-def in_base(nats: Array, base: Any, valid: Array) -> Array:
-    """Convert from nats, with NaN for the rows that are not `valid`."""
+def in_base(nats: Array, base: Any, valid: Array, *arguments: ArrayLike, axis: Any = -1) -> Array:
+    """Convert from nats, with NaN for the rows of the `arguments` that are not `valid`."""
     if base is not None:
         base, allowed = option("base", base, "finite and above 1", lambda x: (x > 1) & (x < jnp.inf))
         nats = nan_unless(allowed, nats / jnp.log(jnp.where(allowed, base, 2)))
-    return nan_unless(valid[..., 0], nats)
+    return nan_unless(valid[..., 0], nats, *(_tie(as_float("", x), axis) for x in arguments))
+
+
+def _tie(x: Array, axis: Any) -> Array:
+    """Zeros with the slopes of a sum, which cost no pass over `x`."""
+    total = jax.custom_jvp(lambda x: jnp.zeros_like(jnp.sum(x, axis)))
+    total.defjvps(lambda tangent, *_: jnp.sum(tangent, axis))
+    return total(x)
 
 
 @jax.custom_jvp

@@ -33,11 +33,11 @@ def entropy(p: ArrayLike, *, axis: int = -1, base: float | None = None) -> Array
         1.5
     """
     counts, valid = _counts(classes_last("p", as_float("p", p), axis))
-    p, log_p = simplex.normalize(counts)
+    shares, log_p = simplex.normalize(counts)
     peak = jnp.max(counts, axis=-1, keepdims=True)
     shifted = jnp.where(counts > peak / 2, jnp.log1p((counts - peak) / peak), numerics.log(counts / peak))
-    nats = _measures.entropy(p, log_p, numerics.refined(log_p, shifted))
-    return _measures.in_base(nats, base, valid)
+    nats = _measures.entropy(shares, log_p, numerics.refined(log_p, shifted))
+    return _measures.in_base(nats, base, valid, p, axis=axis)
 
 
 @compiled("axis", "base")
@@ -51,9 +51,9 @@ def cross_entropy(p: ArrayLike, q: ArrayLike, *, axis: int = -1, base: float | N
         >>> print(jc.information.cross_entropy([1, 0], [0.25, 0.75], base=2))
         2.0
     """
-    p, q, valid = _both(p, q, axis)
-    (p, _), (_, log_q) = simplex.normalize(p), simplex.normalize(q)
-    return _measures.in_base(simplex.expectation(p, -log_q), base, valid)
+    *counts, valid = _both(p, q, axis)
+    (shares, _), (_, log_q) = map(simplex.normalize, counts)
+    return _measures.in_base(simplex.expectation(shares, -log_q), base, valid, p, q, axis=axis)
 
 
 @compiled("axis", "base")
@@ -67,8 +67,8 @@ def kl_divergence(p: ArrayLike, q: ArrayLike, *, axis: int = -1, base: float | N
         >>> print(f"{jc.information.kl_divergence([1, 1, 0], [1, 3, 0]):.5f}")
         0.14384
     """
-    p, q, valid = _both(p, q, axis)
-    return _measures.in_base(_measures.kl(_pairs.from_counts(p, q)), base, valid)
+    *counts, valid = _both(p, q, axis)
+    return _measures.in_base(_measures.kl(_pairs.from_counts(*counts)), base, valid, p, q, axis=axis)
 
 
 @compiled("axis", "base")
@@ -84,8 +84,8 @@ def js_divergence(p: ArrayLike, q: ArrayLike, *, axis: int = -1, base: float | N
         >>> print(jc.information.js_divergence([1, 0], [0, 1], base=2))
         1.0
     """
-    p, q, valid = _both(p, q, axis)
-    return _measures.in_base(_measures.js(_pairs.from_counts(p, q)), base, valid)
+    *counts, valid = _both(p, q, axis)
+    return _measures.in_base(_measures.js(_pairs.from_counts(*counts)), base, valid, p, q, axis=axis)
 
 
 @compiled("base")
@@ -107,7 +107,9 @@ def mutual_information(joint: ArrayLike, *, base: float | None = None) -> Array:
     if joint.ndim < 2 or 0 in joint.shape[-2:]:
         raise ValueError(f"joint must have the shape (..., X, Y) with X, Y ≥ 1, got {joint.shape}")
     counts, valid = _counts(joint, axis=(-2, -1))
-    return _measures.in_base(_measures.kl(_pairs.from_table(counts)), base, valid[..., 0])
+    return _measures.in_base(
+        _measures.kl(_pairs.from_table(counts)), base, valid[..., 0], joint, axis=(-2, -1)
+    )
 
 
 def _counts(counts: Array, axis: int | tuple[int, ...] = -1) -> tuple[Array, Array]:

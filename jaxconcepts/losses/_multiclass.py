@@ -55,7 +55,7 @@ def log_loss(probabilities: ArrayLike, labels: ArrayLike, *, axis: int = -1) -> 
     p = classes_last("probabilities", as_float("probabilities", probabilities), axis)
     labels, valid = as_labels("labels", labels, p.shape[:-1], p.shape[-1])
     valid &= jnp.all((p >= 0) & (p <= 1), axis=-1)
-    return nan_unless(valid, 0 - numerics.log(jnp.where(valid, _labels.pick(p, labels)[..., 0], 1)))
+    return numerics.only_valid(lambda own: 0 - numerics.log(own), valid, _labels.pick(p, labels)[..., 0])
 
 
 @compiled("label_smoothing", "axis")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax.lax import stop_gradient
 
 from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, option, same_shape
 from jaxconcepts._core.numerics import finite_part
@@ -58,4 +57,5 @@ def _of_residual(loss: Callable[[Array], Array], predictions: ArrayLike, targets
     """`loss(y − f)`. A residual that is NaN or infinite gives the same, with zero derivatives."""
     predictions, targets = same_shape(predictions=predictions, targets=targets, scalars=True)
     residual = targets - predictions
-    return jnp.where(jnp.isfinite(residual), loss(finite_part(residual)), stop_gradient(jnp.abs(residual)))
+    losses = jnp.where(jnp.isinf(residual), jnp.inf, loss(finite_part(residual)))
+    return nan_unless(~jnp.isnan(residual), losses, residual)

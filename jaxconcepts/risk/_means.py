@@ -19,7 +19,8 @@ from jaxconcepts._core import (
     option,
     psum,
 )
-from jaxconcepts.risk._weights import divisor, drop_unweighted
+from jaxconcepts._core.numerics import drop_unweighted
+from jaxconcepts.risk._weights import divisor, spread_nan
 
 
 @compiled("axis_name")
@@ -33,7 +34,8 @@ def empirical(losses: ArrayLike, weights: ArrayLike | None = None, *, axis_name:
         axis_name: Under `shard_map`, the axis over whose devices both sums run.
 
     Returns:
-        A scalar, which is 0 if there is no weight at all, and NaN if a weight is negative.
+        A scalar, which is 0 if there is no weight at all, and NaN if a weight is negative. Where it is NaN,
+        so is its gradient.
 
     Examples:
         >>> print(jc.risk.empirical([1.0, 5.0, np.nan], weights=[3, 1, 0]))
@@ -42,7 +44,7 @@ def empirical(losses: ArrayLike, weights: ArrayLike | None = None, *, axis_name:
     losses = as_float("losses", losses)
     weights = expand_weights(weights, losses.shape).astype(losses.dtype)
     weighted = psum(jnp.sum(weights * drop_unweighted(losses, weights)), axis_name)
-    return weighted / divisor(weights, axis_name)
+    return spread_nan(weighted / divisor(weights, axis_name))
 
 
 @compiled("strength", "axis_name")
@@ -64,7 +66,9 @@ def structural(
     if penalty.ndim:
         raise ValueError(f"penalty must be a scalar, got shape {penalty.shape}")
     strength, allowed = option("strength", strength, "at least 0", lambda x: x >= 0)
-    return nan_unless(allowed, empirical(losses, weights, axis_name=axis_name) + strength * penalty)
+    return spread_nan(
+        nan_unless(allowed, empirical(losses, weights, axis_name=axis_name) + strength * penalty)
+    )
 
 
 class MonteCarloEstimate(NamedTuple):
@@ -97,4 +101,4 @@ def expected(
     )
     if losses.ndim != 1:
         raise ValueError(f"loss_fn must return a scalar for one sample, got shape {losses.shape[1:]}")
-    return MonteCarloEstimate(jnp.mean(losses), jnp.std(losses, ddof=1) / num_samples**0.5)
+    return MonteCarloEstimate(spread_nan(jnp.mean(losses)), jnp.std(losses, ddof=1) / num_samples**0.5)

@@ -1,14 +1,15 @@
-"""The two rules of a weighted mean: zero weight removes anything, and no weight at all gives 0."""
+"""What all risks share: no weight at all gives 0, and a NaN shows in the gradient."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, AxisName, psum
 from jaxconcepts._core.numerics import nonzero
 
 
-def drop_unweighted(x: Array, weights: Array) -> Array:
-    """`x`, safe to multiply by `weights`. Finite entries stay, being the slope in a weight even at 0."""
-    return jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
+def spread_nan(risk: Array) -> Array:
+    """If the risk is NaN, make its derivatives NaN too: a loss has none at a wrong value."""
+    return risk * jnp.where(jnp.isnan(jax.lax.stop_gradient(risk)), jnp.nan, jnp.ones((), risk.dtype))
 
 
 def divisor(weights: Array, axis_name: AxisName) -> Array:

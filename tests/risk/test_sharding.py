@@ -33,7 +33,10 @@ def means(kernel, batch, **axis):
 def linear_cross_entropy(kernel, batch, **axis):
     features, labels, weights = batch
     options = {"weights": weights, "bias": kernel[0], "label_smoothing": 0.1, "chunk_size": 2}
-    return risk.linear_cross_entropy(features, kernel, labels, **options, **axis)
+    each = losses.linear_cross_entropy(features, kernel, labels, soft_cap=3, z_loss=0.1, chunk_size=2)
+    return risk.linear_cross_entropy(features, kernel, labels, **options, **axis) + risk.empirical(
+        each, weights, **axis
+    )
 
 
 def linear_kl(kernel, batch, **axis):
