@@ -49,7 +49,11 @@ nav:
       - Coming from optax or PyTorch: conventions.md
   - Results:
       - Experiments: experiments.md
-      - Benchmarks: benchmarks.md
+  - Benchmarks:
+      - Method: benchmarks/index.md
+      - Losses: benchmarks/losses.md
+      - Curvature: benchmarks/curvature.md
+      - Optimizers: benchmarks/optimizers.md
   - Reference:
       - reference/information.md
       - reference/losses.md
