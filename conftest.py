@@ -1,5 +1,6 @@
 """Settings and fixtures for the tests and the doctests."""
 
+import gc
 import os
 
 import jax
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 
 import jaxconcepts as jc
+from tests.compiler import OPTIONS
 
-# Thousands of tiny programs spend their time in LLVM. The accuracy tests turn it back on, and so does
-# `XLA_FLAGS= make test` for all.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", " ".join(f"--{name}={str(quick).lower()}" for name, (quick, _) in OPTIONS.items())
+)
+gc.set_threshold(50_000)  # Tracing makes many objects and few cycles.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -7,6 +7,8 @@ import jax
 import mpmath as mp
 import numpy as np
 
+from tests.compiler import OPTIONS
+
 TOLERANCES = {"value": 3e-5, "gradient": 1e-4, "Hessian": 1e-4}
 
 
@@ -73,7 +75,7 @@ def derivatives(formula, x):
 
 def optimised(function):
     """Compiled as it is for users, with the fused multiply-adds that change its rounding."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+    return jax.jit(function, compiler_options={name: usual for name, (_, usual) in OPTIONS.items()})
 
 
 def assert_close(got, want, tolerance, message=""):
