@@ -41,12 +41,16 @@ nav:
       - Losses and likelihoods: losses.md
       - NaN and errors: nan.md
       - Training: training.md
+      - Any model: any-model.md
       - Which Fisher to use: fisher.md
+      - Per-example gradients: gradients.md
       - Natural gradient: natural-gradient.md
       - Error bars: error-bars.md
+      - Posteriors: posteriors.md
       - Checkpoints: checkpoints.md
       - Many devices: devices.md
       - Coming from optax or PyTorch: conventions.md
+      - How the library is built: architecture.md
   - Results:
       - Experiments: experiments.md
   - Benchmarks:
@@ -61,7 +65,9 @@ nav:
       - reference/risk.md
       - reference/penalties.md
       - reference/layers.md
+      - reference/matrices.md
       - reference/fisher.md
+      - reference/gradients.md
       - reference/optim.md
       - reference/train.md
       - reference/inference.md

@@ -65,7 +65,7 @@ class LeafGradients(NamedTuple):
         return jnp.sum(weighted(coefficients, self.values), axis=(0, 1))
 
 
-class Rows(NamedTuple):
+class OuterProducts(NamedTuple):
     """One use of a weight, whose gradient is the sum over rows of `left ⊗ right`.
 
     Both are `(E, K, blocks, *rows, features)`, with a K of 1 on the side that holds the layer's inputs.
@@ -77,7 +77,7 @@ class Rows(NamedTuple):
     transposed: bool
 
     @classmethod
-    def of(cls, inputs: Array, cotangents: Array, transposed: bool) -> "Rows":
+    def of(cls, inputs: Array, cotangents: Array, transposed: bool) -> "OuterProducts":
         return (
             cls(cotangents, inputs[:, None], True) if transposed else cls(inputs[:, None], cotangents, False)
         )
@@ -105,13 +105,13 @@ class LayerGradients:
     """A layer's gradients as rows. Each method does what that of `LeafGradients` does, in the cheaper way."""
 
     layer: Layer
-    uses: Sequence[Rows]
+    uses: Sequence[OuterProducts]
     whole_batch: bool
     axis_name: AxisName
     """Of the devices that the one example spans, if it is a whole batch."""
 
     def formed(self) -> LeafGradients:
-        def of_use(use: Rows) -> Array:
+        def of_use(use: OuterProducts) -> Array:
             if not is_index(use.left):
                 return jnp.einsum("ekb...i,ekb...o->ekbio", use.left, use.right)
             return jax.vmap(jax.vmap(jax.vmap(self.table), (None, 0)))(use.left[:, 0], use.right)
@@ -171,7 +171,7 @@ class LayerGradients:
         return functools.reduce(jnp.add, (of_use(*use.flat()) for use in self.uses))
 
     def combined(self, coefficients: Array) -> Array:
-        def of_use(use: Rows) -> Array:
+        def of_use(use: OuterProducts) -> Array:
             right = weighted(coefficients, use.right)
             if is_index(use.left):
                 return jax.vmap(self.table, 1)(use.left[:, 0], right.sum(1))
@@ -192,7 +192,9 @@ class LayerGradients:
         """Rows whose outer products share no entry, so that they can be squared before they are added."""
         if self.whole_batch or not has_disjoint_rows(self.layer):
             return None
-        left, right = (jnp.concatenate(side, 3) for side in zip(*map(Rows.flat, self.uses), strict=True))
+        left, right = (
+            jnp.concatenate(side, 3) for side in zip(*map(OuterProducts.flat, self.uses), strict=True)
+        )
         if left.shape[3] == 1:
             return left, right
         if not is_index(left):  # A table's rows, once rotated, overlap.
@@ -214,7 +216,7 @@ class LayerGradients:
 
     def _gram_norms(self) -> Array:
         """`‖Σ aᵣ ⊗ gᵣ‖² = Σ (aᵣ·aₛ)(gᵣ·gₛ)`."""
-        sides = list(map(Rows.flat, self.uses))
+        sides = list(map(OuterProducts.flat, self.uses))
         products = [[self._gram(a, b) * self._gram(g, h) for b, h in sides] for a, g in sides]
         total = sum(jnp.sum(block, axis=(2, 3, 4)) for row in products for block in row)
         apart = sum(jnp.einsum("ekbrr->ek", row[index]) for index, row in enumerate(products))

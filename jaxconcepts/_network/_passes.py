@@ -18,7 +18,7 @@ from jaxconcepts._core import (
     over_steps,
     replace_padding,
 )
-from jaxconcepts._network._gradients import Gradients, LayerGradients, LeafGradients, Rows, whole_of
+from jaxconcepts._network._gradients import Gradients, LayerGradients, LeafGradients, OuterProducts, whole_of
 from jaxconcepts._network._model import Outputs, TracedModel
 from jaxconcepts._network._network import Network
 
@@ -214,7 +214,7 @@ def _chunk(model: TracedModel, network: Network, signals: Any, data: PyTree, is_
     def of_leaf(index: int) -> Gradients:
         if (layer := network.layers.get(index)) is None:
             return LeafGradients(whole_of(backward[index], axis_name))
-        uses = list(map(Rows.of, inputs[index], backward[index], layer.transposed))
+        uses = list(map(OuterProducts.of, inputs[index], backward[index], layer.transposed))
         return LayerGradients(layer, uses, network.whole_batch, axis_name)
 
     return Chunk([of_leaf(index) for index in range(len(backward))], outputs, data, is_new)

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, primitives
 from jaxconcepts._core import Array, Shape
 from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout
 from jaxconcepts._network._rewrites import by_group, is_ragged_dot
-from jaxconcepts._network._views import Axis, Run, View, regroup
+from jaxconcepts._network._views import Axis, StridedRun, View, regroup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Use:
 
     kind: str
     view: View
-    roles: dict[Run, str]
+    roles: dict[StridedRun, str]
     input_axes: Sequence[Axis | None]
     result_axes: Sequence[Axis | None]
     read_inputs: Callable[..., Array] = lambda operand: operand
@@ -59,12 +59,12 @@ class Use:
             function = jax.vmap(function)
         return function
 
-    def _all_roles(self) -> dict[Run, str]:
+    def _all_roles(self) -> dict[StridedRun, str]:
         return self.roles | {run: BLOCK for axis in self.view.loops for run in axis or ()}
 
     def _arrange(self, array: Array, axes: Sequence[Axis | None]) -> Array:
         # Rows keep their own axes: merging them could cut across a sharded one.
-        labels: list[Run | int] = []
+        labels: list[StridedRun | int] = []
         sizes = []
         for axis, runs in enumerate([*self.view.loops, *axes]):
             if runs is not None:
@@ -73,12 +73,12 @@ class Use:
             elif array.shape[axis] != 1:
                 labels.append(axis)
                 sizes.append(array.shape[axis])
-        ordered = _in_storage_order(label for label in labels if isinstance(label, Run))
+        ordered = _in_storage_order(label for label in labels if isinstance(label, StridedRun))
         blocks = [run for run in ordered if self._all_roles()[run] == BLOCK]
         features = [run for run in ordered if run not in blocks]
-        rows = [label for label in labels if not isinstance(label, Run)]
+        rows = [label for label in labels if not isinstance(label, StridedRun)]
         array = jnp.flip(array.reshape(sizes), [labels.index(run) for run in ordered if run.stride < 0])
-        order: list[Run | int] = [*blocks, *rows, *features]
+        order: list[StridedRun | int] = [*blocks, *rows, *features]
         array = array.transpose(list(map(labels.index, order)))
         return array.reshape(_count(blocks), *(sizes[labels.index(row)] for row in rows), _count(features))
 
@@ -197,14 +197,14 @@ def _embedding(eqn: JaxprEqn, view: View) -> Use | None:
     )
 
 
-def _roles(blocks: Sequence[Axis], inputs: Sequence[Axis], outputs: Sequence[Axis]) -> dict[Run, str]:
+def _roles(blocks: Sequence[Axis], inputs: Sequence[Axis], outputs: Sequence[Axis]) -> dict[StridedRun, str]:
     by_role = {BLOCK: blocks, INPUT: inputs, OUTPUT: outputs}
     return {run: role for role, axes in by_role.items() for runs in axes for run in runs}
 
 
-def _in_storage_order(runs: Iterable[Run]) -> list[Run]:
+def _in_storage_order(runs: Iterable[StridedRun]) -> list[StridedRun]:
     return sorted(runs, key=lambda run: -abs(run.stride))
 
 
-def _count(runs: Iterable[Run]) -> int:
+def _count(runs: Iterable[StridedRun]) -> int:
     return math.prod(run.size for run in runs)

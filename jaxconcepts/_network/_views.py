@@ -16,14 +16,14 @@ IDENTITIES = {primitives.copy_p.name, primitives.name_p.name, primitives.shardin
 IDENTITIES |= {"pvary", "reshard"}
 
 
-class Run(NamedTuple):
+class StridedRun(NamedTuple):
     """Evenly spaced entries of a leaf's flat storage. The stride is negative if they are reversed."""
 
     size: int
     stride: int
 
 
-Axis: TypeAlias = tuple[Run, ...]
+Axis: TypeAlias = tuple[StridedRun, ...]
 """The runs that an axis walks through, slowest first. An axis of length 1 has none."""
 
 
@@ -38,7 +38,7 @@ class View:
 
     @classmethod
     def of_leaf(cls, leaf: int, shape: Shape) -> "View":
-        runs = [Run(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+        runs = [StridedRun(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
         return cls(leaf, tuple((run,) if run.size > 1 else () for run in runs))
 
     def inside_loop(self, *, stacked: bool) -> "View":
@@ -60,7 +60,7 @@ def follow(view: View, eqn: JaxprEqn) -> View | None:
         axes = tuple(view.axes[axis] for axis in params["permutation"])
     elif primitive is primitives.rev_p:
         axes = tuple(
-            tuple(Run(run.size, -run.stride) for run in runs) if axis in params["dimensions"] else runs
+            tuple(StridedRun(run.size, -run.stride) for run in runs) if axis in params["dimensions"] else runs
             for axis, runs in enumerate(view.axes)
         )
     elif primitive in RESHAPES:
@@ -70,7 +70,7 @@ def follow(view: View, eqn: JaxprEqn) -> View | None:
     return None if axes is None else dataclasses.replace(view, axes=axes)
 
 
-def regroup(runs: Sequence[Run], shape: Shape) -> tuple[Axis, ...] | None:
+def regroup(runs: Sequence[StridedRun], shape: Shape) -> tuple[Axis, ...] | None:
     """Deal the runs out to axes of the given lengths, or `None` if they do not divide that way."""
     if math.prod(run.size for run in runs) != math.prod(shape):
         return None
@@ -81,8 +81,8 @@ def regroup(runs: Sequence[Run], shape: Shape) -> tuple[Axis, ...] | None:
         while length > 1:
             run = pending.pop(0)
             if run.size % length == 0 and run.size > length:
-                pending.insert(0, Run(run.size // length, run.stride))
-                run = Run(length, run.stride * pending[0].size)
+                pending.insert(0, StridedRun(run.size // length, run.stride))
+                run = StridedRun(length, run.stride * pending[0].size)
             if length % run.size:
                 return None
             axis.append(run)
@@ -91,10 +91,10 @@ def regroup(runs: Sequence[Run], shape: Shape) -> tuple[Axis, ...] | None:
     return tuple(axes)
 
 
-def _joined(runs: Sequence[Run]) -> list[Run]:
-    joined: list[Run] = []
+def _joined(runs: Sequence[StridedRun]) -> list[StridedRun]:
+    joined: list[StridedRun] = []
     for run in runs:
         if joined and joined[-1].stride == run.size * run.stride:
-            run = Run(joined.pop().size * run.size, run.stride)
+            run = StridedRun(joined.pop().size * run.size, run.stride)
         joined.append(run)
     return joined

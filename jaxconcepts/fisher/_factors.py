@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, align, divide, psum, weighted
-from jaxconcepts._network import Chunk, LayerGradients, Rows, is_index
+from jaxconcepts._network import Chunk, LayerGradients, OuterProducts, is_index
 from jaxconcepts.fisher._problem import Problem, TracedTerm
 from jaxconcepts.fisher._sums import layers_of, sums
 from jaxconcepts.matrices import Factors, Kronecker, add_factors
@@ -71,7 +71,7 @@ def _moments_by_orientation(
             return jnp.any(inputs != 0, -1, keepdims=True)
         return jnp.ones((*inputs.shape[:-1], 1), bool)
 
-    def of_uses(uses: list[Rows]) -> tuple[Array, Array, Array]:
+    def of_uses(uses: list[OuterProducts]) -> tuple[Array, Array, Array]:
         pairs = list(
             zip(
                 [use.inputs for use in uses],
@@ -89,7 +89,9 @@ def _moments_by_orientation(
     return {flag: of_uses([use for use in gradients.uses if use.transposed == flag]) for flag in flags}
 
 
-def _row_weights(term: TracedTerm, chunk: Chunk, uses: Sequence[Rows], whole_batch: bool) -> list[Array]:
+def _row_weights(
+    term: TracedTerm, chunk: Chunk, uses: Sequence[OuterProducts], whole_batch: bool
+) -> list[Array]:
     """What each row counts for in the input factor. All rows together have the term's weight.
 
     A row has its example's total weight, since a padded position may still feed others.
@@ -111,7 +113,7 @@ def _row_weights(term: TracedTerm, chunk: Chunk, uses: Sequence[Rows], whole_bat
     return [own * align(scale[None, None], own.ndim) for own in rows]
 
 
-def _within_a_batch(use: Rows, weights: Array | None) -> Array:
+def _within_a_batch(use: OuterProducts, weights: Array | None) -> Array:
     """The rows' weights, from the examples' as multiples of the mean. Only a shape tells whose a row is.
 
     A row that has no weight of its own counts if it has a cotangent, as a graph's unlabelled nodes do.
