@@ -41,6 +41,7 @@ nav:
       - Losses and likelihoods: losses.md
       - NaN and errors: nan.md
       - Training: training.md
+      - Penalties and layers: regularisation.md
       - Any model: any-model.md
       - Which Fisher to use: fisher.md
       - Per-example gradients: gradients.md
@@ -56,6 +57,7 @@ nav:
   - Benchmarks:
       - Method: benchmarks/index.md
       - Losses: benchmarks/losses.md
+      - Training: benchmarks/training.md
       - Curvature: benchmarks/curvature.md
       - Optimizers: benchmarks/optimizers.md
   - Reference:
