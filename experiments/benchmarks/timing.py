@@ -1,5 +1,6 @@
 """Time contenders in turns, so that a noisy machine slows them all alike."""
 
+import pathlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -22,3 +23,9 @@ def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int = 21) ->
 def working_memory(function: Callable[..., Any], *args: Any) -> int:
     """The bytes that XLA reserves for a call, beyond its arguments and results."""
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def status(field: str) -> float:
+    """A figure of Linux's about this process, in MiB."""
+    rows = pathlib.Path("/proc/self/status").read_text().splitlines()
+    return next(int(row.split()[1]) for row in rows if row.startswith(field)) / 1024

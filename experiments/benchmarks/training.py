@@ -17,7 +17,7 @@ import optax
 
 import jaxconcepts as jc
 from experiments.benchmarks import models
-from experiments.benchmarks.timing import take_turns
+from experiments.benchmarks.timing import status, take_turns
 
 ADAM, CATEGORICAL = optax.adam(1e-4), jc.likelihoods.categorical()
 
@@ -66,12 +66,6 @@ def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int) -
     print(
         f"{name:28}{1e3 * hand / steps:9.3f} ms{stream / hand:9.2f}{arrays / hand:9.2f}{1e3 * call:11.0f} ms"
     )
-
-
-def status(field: str) -> float:
-    """A figure of Linux's about this process, in MiB."""
-    rows = pathlib.Path("/proc/self/status").read_text().splitlines()
-    return next(int(row.split()[1]) for row in rows if row.startswith(field)) / 1024
 
 
 def peak(kind: str) -> None:

@@ -184,11 +184,13 @@ class ChunkPasses:
         changes = jax.jvp(self._outputs_at, (self._params,), (move,))[1]
 
         def slopes(sign: Array) -> list[Array]:
-            def losses_at(share: Array) -> list[Array]:
-                outputs = jax.tree.map(lambda z, change: z + share * change, self._outputs, changes)
-                return self._weighted_losses(outputs, self._params)
-
-            return jax.jvp(losses_at, (sign,), (jnp.ones_like(sign),))[1]
+            """For each output apart: softmax's cancel along a shift of all logits, but not their rounding."""
+            outputs = jax.tree.map(lambda z, change: z + sign * change, self._outputs, changes)
+            gradients = jax.grad(lambda outputs: _sum(self._weighted_losses(outputs, self._params)))(outputs)
+            return [
+                jnp.where(align(weights != 0, change.ndim), gradient * change, 0)
+                for weights, gradient, change in zip(self._weights, gradients, changes, strict=True)
+            ]
 
         both = jax.vmap(slopes)(jnp.array([1, -1], move.dtype))
         rounding = ROUNDINGS * jnp.finfo(move.dtype).eps * _sum(map(jnp.abs, both))
