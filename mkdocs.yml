@@ -60,6 +60,7 @@ nav:
       - Training: benchmarks/training.md
       - Curvature: benchmarks/curvature.md
       - Optimizers: benchmarks/optimizers.md
+      - Fits: benchmarks/fits.md
   - Reference:
       - reference/information.md
       - reference/losses.md

@@ -40,8 +40,8 @@ class Estimate(NamedTuple):
         converged: Whether a maximum was found. `reason` says why not.
         steps: The trial steps taken.
         rank: How many combinations of the free parameters the data identify.
-        dispersion: `φ`, which for a Gaussian is the variance, or 1 if there is none. For several
-            likelihoods it is a pytree like them.
+        dispersion: `φ`, or 1 if there is none. For `gaussian()` it is the variance, and for one with a `std`
+            the factor on `std²`. For several likelihoods it is a pytree like them.
         dispersion_error: Its standard error if it is fitted with the parameters, else NaN.
         degrees_of_freedom: Those of Student's t, which tests and intervals use where a scale is estimated.
             Otherwise it is `inf`, for the normal distribution.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts import information, losses
-from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
+from jaxconcepts._core import Array, ArrayLike, as_float, check_flag, compiled, only_valid, same_shape
 from jaxconcepts._core.numerics import standardize
 from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
 from jaxconcepts.likelihoods._protocol import per_observation
@@ -21,6 +21,7 @@ class Gaussian(Family):
 
     std: ArrayLike | None = None
     dispersion_estimator: ClassVar[str] = "least_squares"
+    is_relative: ClassVar[bool] = False
 
     @property
     def unknown_dispersion(self) -> bool:
@@ -71,7 +72,23 @@ class Gaussian(Family):
         return losses.squared_error(scaled, 0.0) / 2
 
 
-def gaussian(std: ArrayLike | None = None) -> Gaussian:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RelativeGaussian(Gaussian):
+    """The `Likelihood` that `gaussian` returns for a `std` that is known up to a factor."""
+
+    is_relative: ClassVar[bool] = True
+
+    @property
+    def unknown_dispersion(self) -> bool:
+        return True
+
+    def with_dispersion(self, dispersion: Any) -> Gaussian:
+        """The likelihood with the variance `dispersion·std²`."""
+        return Gaussian(self.std * stored("dispersion", dispersion) ** 0.5)
+
+
+def gaussian(std: ArrayLike | None = None, *, relative: bool = False) -> Gaussian:
     """Independent real targets, from means of the same shape.
 
     The loss is `(y − μ)²/(2σ²) + log(σ√(2π))`, and the Fisher is `1/σ²`.
@@ -80,12 +97,15 @@ def gaussian(std: ArrayLike | None = None) -> Gaussian:
         std: `σ`. A scalar serves all. For `(B, D)` means, `(D,)` gives one to each column, `(B,)` or `(B, 1)`
             one to each example, and `(B, D)` one to each entry; if B is D, a vector is the columns'. With
             `None`, losses and matrices use 1, and `inference.maximum_likelihood` estimates it.
+        relative: Whether `std` is known only up to a common factor, as in weighted least squares. Losses and
+            matrices take that factor to be 1, and a fit estimates its square as the dispersion.
 
     Examples:
         >>> print(jc.likelihoods.gaussian(std=0.5).kl([0.0, 0.0], [1.0, 2.0]))
         [2. 8.]
     """
-    return Gaussian(None if std is None else stored("std", std))
+    check_flag("relative", relative)
+    return Gaussian() if std is None else (RelativeGaussian if relative else Gaussian)(stored("std", std))
 
 
 @jax.tree_util.register_dataclass

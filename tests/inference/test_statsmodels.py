@@ -146,6 +146,19 @@ def test_a_std_for_each_point_is_weighted_least_squares_with_a_known_scale():
     assert_allclose(fit.log_likelihood, stats.norm.logpdf(y, want.fittedvalues, std).sum())
 
 
+@pytest.mark.parametrize(("dtype", "unit", "rtol"), [(np.float64, 1, 1e-6), (np.float32, 1e-22, 1e-3)])
+def test_a_relative_std_is_weighted_least_squares(dtype, unit, rtol):
+    x, y = load("stackloss")
+    std, kept = unit * (1 + np.arange(21) / 5), np.arange(21) != 3
+    likelihood = likelihoods.gaussian(dtype(np.where(kept, std, 1e3 * unit)), relative=True)
+    fit = maximum_likelihood(linear, likelihood, np.zeros(4, dtype), (dtype(x), dtype(unit * y), kept))
+    want = sm.WLS(unit * y[kept], x[kept], std[kept] ** -2).fit()
+    assert_allclose([fit.params, fit.standard_errors], [want.params, want.bse], rtol)
+    assert_allclose(fit.p_values(), want.pvalues, 10 * rtol)
+    assert_allclose([fit.dispersion, fit.log_likelihood, fit.aic], [want.scale, want.llf, want.aic], rtol)
+    assert_allclose(likelihood.with_dispersion(fit.dispersion).std[kept], std[kept] * want.scale**0.5, rtol)
+
+
 def test_a_traced_fit_agrees_too(x64):
     x, y = load("randhie", 3000)
     labels = 7 * (np.arange(3000) % 50)

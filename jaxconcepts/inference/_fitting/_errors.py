@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxconcepts.inference._fitting._control import loop, when
-from jaxconcepts.inference._fitting._passes import is_least_squares
+from jaxconcepts.inference._fitting._passes import is_least_squares, is_relative
 from jaxconcepts.inference._fitting._problem import TotalLoss
 from jaxconcepts.inference._fitting._quadratic import Box, LocalModel
 from jaxconcepts.inference._fitting._trust_region import TrustRegion, is_usable, minimize
@@ -151,7 +151,7 @@ def _assess(
     move = reach * (point.axes() @ xp.where(point.known | (not is_density), shares, 0))
 
     squared = [is_least_squares(loss) for loss in problem.losses]
-    passes = {} if all(squared) else {"nll": dispersions}
+    passes = {} if all(squared) and not any(map(is_relative, problem.losses)) else {"nll": dispersions}
     if not is_density and not all(
         getattr(loss.likelihood, "dispersion_estimator", "") == "least_squares" for loss in problem.losses
     ):

@@ -168,15 +168,17 @@ class ChunkPasses:
         ]
 
     def nll(self, dispersions: Array) -> Array:
-        """With all constants, of the outputs other than those of least squares with an unknown variance."""
+        """With all constants, but of least squares with an unknown variance only the logs of relative stds."""
         total = jnp.zeros_like(self._units.weight)
         for head, loss in enumerate(self._losses):
+            likelihood, outputs = self._likelihood(head, self._params), self._outputs[head]
             if not is_least_squares(loss):
-                likelihood = self._likelihood(head, self._params)
                 if loss.group is not None:
                     likelihood = likelihood.with_dispersion(dispersions[loss.group])
-                losses = likelihood.nll(self._outputs[head], self._targets(head))
-                total += weighted(self._frequencies[head], losses).sum()
+                total += weighted(self._frequencies[head], likelihood.nll(outputs, self._targets(head))).sum()
+            elif is_relative(loss):
+                precisions = likelihood.fisher_sqrt_matvec(outputs, jnp.ones_like(outputs))
+                total -= weighted(self._frequencies[head], jnp.log(precisions)).sum()
         return total
 
     def bend(self, move: Array) -> Array:
@@ -336,6 +338,11 @@ def has_deviance(loss: HeadLoss) -> bool:
 def is_least_squares(loss: HeadLoss) -> bool:
     """Whether it is a sum of squares whose variance is unknown."""
     return loss.group is not None and loss.likelihood.dispersion_estimator == "least_squares"
+
+
+def is_relative(loss: HeadLoss) -> bool:
+    """Whether it is such a sum with a `std` of its own for each square."""
+    return getattr(loss.likelihood, "is_relative", False)
 
 
 def _sum(arrays: Any) -> Array:

@@ -10,7 +10,13 @@ import numpy as np
 
 from jaxconcepts._core import PyTree, align
 from jaxconcepts.inference._fitting._normal_equations import Frame, factor_by_gram
-from jaxconcepts.inference._fitting._passes import HeadLoss, Units, has_deviance, is_least_squares
+from jaxconcepts.inference._fitting._passes import (
+    HeadLoss,
+    Units,
+    has_deviance,
+    is_least_squares,
+    is_relative,
+)
 from jaxconcepts.inference._fitting._quadratic import Box, Expansion, LocalModel, quadratic
 from jaxconcepts.inference._fitting._term import ChunkedTerm
 from jaxconcepts.inference._linear_algebra import namespace, triangular_factor
@@ -127,13 +133,13 @@ def pose(terms: list[ChunkedTerm], start: Any, dtype: Any, eps: float, *, observ
 
     largest = [xp.zeros(())] * len({loss.group for loss in losses} - {None})
     for term in terms:
-        for loss, targets, weights in zip(
-            term.losses, term.examples.targets, term.examples.weights, strict=True
-        ):
+        parts = term.examples.targets, term.examples.weights, term.examples.fields
+        for loss, targets, weights, fields in zip(term.losses, *parts, strict=True):
             if loss.group is not None and is_least_squares(loss):
                 live = True if weights is None else align(weights != 0, targets.ndim)
-                sizes = abs(targets.astype(start.dtype))
-                size = xp.where(live & xp.isfinite(sizes), sizes, 0).max(initial=0)
+                size = _largest(xp.where(live, targets, 0))
+                if is_relative(loss):
+                    size = size / _largest(xp.asarray(fields.get("std", loss.likelihood.std)))
                 largest[loss.group] = xp.maximum(largest[loss.group], size)
     exponents = xp.frexp(xp.asarray(largest, start.dtype))[1]
     ones = xp.ones(len(largest), start.dtype)
@@ -142,6 +148,12 @@ def pose(terms: list[ChunkedTerm], start: Any, dtype: Any, eps: float, *, observ
     )
     size = len(start) - len({loss.joint for loss in losses} - {None})
     return TotalLoss(terms, units, size, dtype, eps, observed, sum(totals), counts)
+
+
+def _largest(array: Any) -> Any:
+    """The size of the largest finite entry."""
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), abs(1.0 * array), 0).max(initial=0)
 
 
 def _added(trees: list[PyTree]) -> PyTree:

@@ -250,14 +250,7 @@ def _result(
         _, joint, group = losses[id(own)]
         if joint is not None:
             return point.params[joint], errors[joint]
-        known = getattr(own, "dispersion", None) if hasattr(own, "per_example") else None
-        value = (
-            solution.dispersions[group]
-            if group is not None
-            else 1.0
-            if known is None or np.ndim(known)
-            else known
-        )
+        value = _given_dispersion(own) if group is None else solution.dispersions[group]
         return xp.asarray(value, root.dtype), np.nan
 
     def for_likelihoods(part: int) -> PyTree:
@@ -282,6 +275,12 @@ def _result(
         covariance_root=root,
         null_space=null if len(errors) == size else _squared_up(null),
     )
+
+
+def _given_dispersion(likelihood: Any) -> Any:
+    """1 unless it is one of the library's, and has one number for it."""
+    given = getattr(likelihood, "dispersion", None) if hasattr(likelihood, "per_example") else None
+    return 1.0 if given is None or np.ndim(given) else given
 
 
 def _squared_up(root: Any) -> Any:
