@@ -232,6 +232,7 @@ TYPE_KEEPING = {
     optim.proximal_params: lambda x: optim.proximal_params(
         updated(optim.proximal_gradient(0.1, LASSO, accelerate=True), x)[1]
     ),
+    optim.soap: lambda x: updated(optim.soap(0.1, eps=1.0), x[:2, :2])[0],
     optim.scale_by_fisher: fisher_step(optim.scale_by_fisher, "kfac"),
     optim.natural_gradient: fisher_step(optim.natural_gradient, "dense"),
     train.batches: lambda x: next(iter(train.batches(key(), x, 2))),

@@ -14,7 +14,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxconcepts as jc
 from tests.released import states
 
-TRANSFORMED: dict[str, str] = {}
+TRANSFORMED = {
+    "natural_gradient .*/history/(gradients|update)": "The flat vectors are cut into the parameters' leaves.",
+    "natural_gradient .*/history/unrest": "A checksum now tells whether the batch repeats.",
+    "natural_gradient kfac/.*/matrix/.*": "A bias's row of the input factor becomes the inputs' mean.",
+    "natural_gradient kfac/.*/(inverse/.*|next_refresh)": "The next step inverts those factors anew.",
+}
 """Patterns of stored paths, such as `"natural_gradient .*/damping"`, that a migration changes, and why."""
 
 TEMPLATES = {

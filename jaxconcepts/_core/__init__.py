@@ -48,7 +48,15 @@ from jaxconcepts._core._inputs import (
     shapes_of,
 )
 from jaxconcepts._core._progress import progress_bar
-from jaxconcepts._core._sharding import count_devices, psum, varying_like, with_auto_axes
+from jaxconcepts._core._sharding import (
+    count_devices,
+    over_devices,
+    psum,
+    sharding_for,
+    varying_like,
+    with_auto_axes,
+    zeros_for,
+)
 from jaxconcepts._core._static import freeze, thaw
 from jaxconcepts._core._trees import (
     all_finite,
@@ -117,6 +125,7 @@ __all__ = [
     "only_valid",
     "option",
     "over_chunks",
+    "over_devices",
     "over_steps",
     "pinned",
     "positions",
@@ -128,6 +137,7 @@ __all__ = [
     "replace_padding",
     "same_shape",
     "shapes_of",
+    "sharding_for",
     "simplex",
     "spread",
     "stand_in",
@@ -141,4 +151,5 @@ __all__ = [
     "weighted",
     "where_masked",
     "with_auto_axes",
+    "zeros_for",
 ]

@@ -1,14 +1,17 @@
-"""The little that sharded batches need beyond what JAX does by itself."""
+"""The little that sharded arrays need beyond what JAX does by itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxconcepts._core._inputs import is_concrete
 from jaxconcepts._core._static import freeze, thaw
-from jaxconcepts._core._types import AxisName, PyTree
+from jaxconcepts._core._types import Array, AxisName, PyTree, Shape
 
 R = TypeVar("R")
 
@@ -36,19 +39,20 @@ def varying_like(tree: PyTree, reference: PyTree) -> PyTree:
     return jax.tree.map(mark, tree)
 
 
-def with_auto_axes(function: Callable[..., R], *args: PyTree, out_spec: PartitionSpec | None = None) -> R:
+def with_auto_axes(function: Callable[..., R], *args: PyTree, like: PyTree = 0) -> R:
     """Call `function(*args)`, leaving shardings to the compiler even on a mesh with Explicit axes.
 
-    There the results come back replicated, or by `out_spec`. Sharded arrays must be among `args`.
+    There the results come back split as `like` says, which is a prefix of them with arrays or specs for
+    leaves. By default they are replicated. Sharded arrays must be among `args`, not closed over.
     """
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(freeze(args))]
     mesh = next((mesh for mesh in [*meshes, jax.sharding.get_abstract_mesh()] if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
-        layout = NamedSharding(mesh, out_spec or PartitionSpec())
+        shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, _spec_of(leaf)), like)
         auto = jax.sharding.auto_axes(
-            lambda args: function(*thaw(args)), axes=mesh.explicit_axes, out_sharding=layout
+            lambda args: function(*thaw(args)), axes=mesh.explicit_axes, out_sharding=shardings
         )
         try:
             return auto(freeze(args))
@@ -68,3 +72,78 @@ def count_devices(tree: PyTree) -> int | None:
         math.prod(m.shape[axis] for axis in m.auto_axes + m.explicit_axes) for m in meshes if not m.empty
     )
     return max(counts, default=None)
+
+
+def sharding_for(shape: Shape, leaves: Sequence[Any]) -> NamedSharding | None:
+    """For an array made from these parameters: as the one of its shape, else over the axes they use."""
+    found = [
+        (jnp.shape(leaf), sharding)
+        for leaf in leaves
+        if isinstance(sharding := _sharding_of(leaf), NamedSharding) and not sharding.mesh.empty
+    ]
+    if not found:
+        return None
+    if same := [sharding for own, sharding in found if own == shape]:
+        return same[0]
+    mesh = found[0][1].mesh
+    used = jax.tree.leaves([tuple(sharding.spec) for _, sharding in found])
+    left, spec = [name for name in mesh.axis_names if name in used], []
+    for size in shape:
+        names: list[Any] = []
+        for name in list(left):
+            if size % mesh.shape[name] == 0:
+                size //= mesh.shape[name]
+                names.append(left.pop(left.index(name)))
+        spec.append(tuple(names) or None)
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def zeros_for(shapes: PyTree, leaves: Sequence[Any]) -> PyTree:
+    """Zeros of these shapes and types, split by `sharding_for`. No device ever holds the whole of one."""
+
+    def zeros(like: Any) -> Array:
+        sharding = sharding_for(like.shape, leaves)
+        if sharding is None:  # From NumPy, which compiles nothing.
+            is_traced = not all(map(is_concrete, leaves))
+            return (
+                jnp.zeros(like.shape, like.dtype)
+                if is_traced
+                else jax.device_put(np.zeros(like.shape, like.dtype))
+            )
+        if isinstance(sharding.mesh, Mesh):
+            part = np.zeros(sharding.shard_shape(like.shape), like.dtype)
+            return jax.make_array_from_callback(like.shape, sharding, lambda _: part)
+        return jnp.zeros(like.shape, like.dtype, out_sharding=sharding if any(sharding.spec) else None)
+
+    return jax.tree.map(zeros, shapes)
+
+
+def over_devices(function: Callable[[Array], PyTree], stack: Array) -> PyTree:
+    """`function(stack)`, for one that treats each entry of axis 0 by itself, with a share for each device."""
+    mesh = jax.typeof(stack).sharding.mesh
+    axes, count = mesh.auto_axes, len(stack)
+    devices = math.prod(mesh.shape[axis] for axis in axes)
+    if devices == 1 or count == 1 or mesh.manual_axes:
+        return function(stack)
+    share = -(-count // devices)
+
+    def of_device(part: Array) -> PyTree:
+        def among_zeros(own: Array) -> Array:
+            whole = varying_like(jnp.zeros((devices, *own.shape), own.dtype), own)
+            return jax.lax.collapse(whole.at[jax.lax.axis_index(axes)].set(own), 0, 2)[:count]
+
+        return jax.lax.psum(jax.tree.map(among_zeros, function(part)), axes)
+
+    padded = jnp.concatenate([stack, *[stack[:1]] * (share * devices - count)])
+    specs: dict[str, Any] = {"in_specs": PartitionSpec(axes), "out_specs": PartitionSpec()}
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(of_device, mesh=mesh, axis_names=set(axes), **specs)(padded)
+
+
+def _sharding_of(leaf: Any) -> Any:
+    """Only an array itself knows how it is split over Auto axes."""
+    return leaf.sharding if isinstance(leaf, jax.Array) and is_concrete(leaf) else jax.typeof(leaf).sharding
+
+
+def _spec_of(like: Any) -> PartitionSpec:
+    return like if isinstance(like, PartitionSpec) else jax.typeof(like).sharding.spec

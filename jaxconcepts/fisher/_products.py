@@ -34,8 +34,13 @@ def product(problem: Problem) -> Callable[[PyTree], PyTree]:
 
 def gram(problem: Problem, vectors: Sequence[PyTree]) -> Array:
     """`vᵢᵀ F vⱼ` for a few vectors, at one pass forwards for each and none backwards."""
+    return slopes_and_gram(problem, vectors)[1]
 
-    def of_term(term: TracedTerm) -> Array:
+
+def slopes_and_gram(problem: Problem, vectors: Sequence[PyTree]) -> tuple[Array, Array]:
+    """The risk's slope along each vector, to which a head without targets adds nothing, and their `gram`."""
+
+    def of_term(term: TracedTerm) -> tuple[Array, Array]:
         outputs, pushforward, _ = linearised(term.model, term.model.safe_inputs())
         heads = term.heads(term.observations, outputs)
         changes = [pushforward(_tangents(term, jax.tree.leaves(vector))) for vector in vectors]
@@ -44,10 +49,17 @@ def gram(problem: Problem, vectors: Sequence[PyTree]) -> Array:
             for own in changes
         ]
         pushed = [problem.directions.product(heads, change) for change in changes]
-        return jnp.array([[optax.tree.vdot(a, b) for b in pushed] for a in changes])
+        gradients = tuple(
+            jnp.zeros_like(head.outputs)
+            if head.observations.targets is None
+            else weighted(head.observations.weights, head.loss_gradient())
+            for head in heads
+        )
+        products = jnp.array([[optax.tree.vdot(a, b) for b in (gradients, *pushed)] for a in changes])
+        return products[:, 0], products[:, 1:]
 
-    matrix = problem.mean(list(map(of_term, problem.terms)))
-    return (matrix + matrix.T) / 2
+    slopes, matrix = problem.mean(list(map(of_term, problem.terms)))
+    return slopes, (matrix + matrix.T) / 2
 
 
 def has_products(term: TracedTerm) -> bool:

@@ -12,7 +12,7 @@ from jaxconcepts.fisher._directions import (
 )
 from jaxconcepts.fisher._factors import kronecker
 from jaxconcepts.fisher._problem import Problem, TracedTerm
-from jaxconcepts.fisher._products import gram, has_products, product
+from jaxconcepts.fisher._products import gram, has_products, product, slopes_and_gram
 from jaxconcepts.fisher._rows import dense, low_rank
 from jaxconcepts.fisher._squares import diagonal, eigen_kronecker, formed_entries, in_bases
 from jaxconcepts.fisher._sums import layers_of, networks_of, sums
@@ -39,6 +39,7 @@ __all__ = [
     "low_rank",
     "networks_of",
     "product",
+    "slopes_and_gram",
     "sums",
     "unit_vectors",
 ]

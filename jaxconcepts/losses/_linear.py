@@ -158,7 +158,7 @@ class LinearLosses(NamedTuple):
             return nan_unless(sound, losses)
 
         spec = jax.typeof(self.features[0]).sharding.spec
-        return with_auto_axes(compute, self, out_spec=jax.P(*spec[:-1]))
+        return with_auto_axes(compute, self, like=jax.P(*spec[:-1]))
 
     def weighted_sum(self, weights: Array) -> Array:
         """`Σ w·loss`, to which a row of zero weight adds nothing, whatever it holds."""

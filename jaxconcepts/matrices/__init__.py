@@ -9,8 +9,10 @@ from jaxconcepts.matrices._factors import add_factors as add_factors
 from jaxconcepts.matrices._factors import diagonal_of as diagonal_of
 from jaxconcepts.matrices._factors import each_block as each_block
 from jaxconcepts.matrices._factors import eigh as eigh
+from jaxconcepts.matrices._factors import eigh_all as eigh_all
 from jaxconcepts.matrices._factors import is_factors as is_factors
 from jaxconcepts.matrices._hessian import hessian
+from jaxconcepts.matrices._inverse import invert_all as invert_all
 from jaxconcepts.matrices._kronecker import EigenKronecker, Kronecker
 from jaxconcepts.matrices._low_rank import LowRank
 from jaxconcepts.matrices._merge import CLASSES as CLASSES

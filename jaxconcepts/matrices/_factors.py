@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, align
+from jaxconcepts._core import Array, align, over_devices
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts._network import StoredLayout
 
@@ -72,6 +72,18 @@ def eigh(factor: Array) -> tuple[Array, Array | None]:
         return factor, None
     values, vectors = each_block(jnp.linalg.eigh, factor)
     return jnp.maximum(values, 0), vectors  # A factor is a sum of squares: anything below is rounding.
+
+
+def eigh_all(factors: list[Array]) -> list[tuple[Array, Array | None]]:
+    """`eigh` of each. Those of one size go together, as an accelerator's batch or shared among devices."""
+    found = {index: eigh(factor) for index, factor in enumerate(factors) if factor.ndim == 2}
+    for size in sorted({factor.shape[-1] for factor in factors if factor.ndim == 3}):
+        group = [i for i, factor in enumerate(factors) if factor.shape[1:] == (size, size)]
+        values, vectors = over_devices(eigh, jnp.concatenate([factors[index] for index in group]))
+        for index in group:
+            count = len(factors[index])
+            found[index], values, vectors = (values[:count], vectors[:count]), values[count:], vectors[count:]
+    return [found[index] for index in range(len(factors))]
 
 
 def _combination(weights: list[Array], factors: list[Array]) -> Array:

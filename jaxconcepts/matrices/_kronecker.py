@@ -10,7 +10,7 @@ import optax
 from jaxconcepts._core import Array, ArrayLike, PyTree, check_like, nan_where, precise, refuse_if
 from jaxconcepts._network import Layout, StoredLayout
 from jaxconcepts.matrices._diagonal import Diagonal
-from jaxconcepts.matrices._factors import Basis, Factors, diagonal_of, eigh, is_factors
+from jaxconcepts.matrices._factors import Basis, Factors, diagonal_of, eigh_all, is_factors
 from jaxconcepts.matrices._merge import Assumptions, differ, weighted_mean, with_stored_assumptions
 from jaxconcepts.matrices._vectors import as_vector, damped, dense_of
 
@@ -171,10 +171,11 @@ class Kronecker(NamedTuple):
         def decompose(block: Factors | Array) -> tuple[Basis | None, Array]:
             if not isinstance(block, Factors):
                 return None, block
-            (left_values, left), (right_values, right) = map(eigh, block.pooled())
+            (left_values, left), (right_values, right) = next(found), next(found)
             return Basis(block.layout, left, right), _outer(block.layout, left_values, right_values)
 
         blocks, treedef = jax.tree.flatten(self.blocks, is_leaf=is_factors)
+        found = iter(eigh_all([factor for block in blocks if is_factors(block) for factor in block.pooled()]))
         bases, spectrum = zip(*map(decompose, blocks), strict=True)
         return EigenKronecker(bases, jax.tree.unflatten(treedef, spectrum), *self[1:])
 

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import (
@@ -12,20 +11,26 @@ from jaxconcepts._core import (
     Batch,
     Model,
     PyTree,
-    cast_like,
-    check_like,
-    compiled,
+    as_arrays,
     in_range,
     precise,
     with_auto_axes,
 )
-from jaxconcepts.fisher import estimators
-from jaxconcepts.fisher.estimators import Problem
+from jaxconcepts.fisher.estimators import Problem, directions_of
 from jaxconcepts.likelihoods import Likelihood
-from jaxconcepts.matrices import solve_or_nan
-from jaxconcepts.optim import _curvature
-from jaxconcepts.optim._curvature import Curvature, Setup, blend
+from jaxconcepts.optim._curvature import Curvature, Estimated
+from jaxconcepts.optim._estimates import ESTIMATES, along
 from jaxconcepts.optim._schedules import as_schedule
+from jaxconcepts.optim._setup import (
+    Leaves,
+    Setup,
+    as_gradients,
+    as_updates,
+    batch_shapes,
+    check_static_count,
+    require,
+    trained_gradients,
+)
 
 
 class ScaleByFisherState(NamedTuple):
@@ -46,6 +51,7 @@ def scale_by_fisher(
     decay: float = 0.9,
     refresh_every: int = 10,
     key: Array | None = None,
+    mask: Any = None,
     axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Replace the updates `g` by `(F + damping·I)⁻¹ g`, for a running estimate of the Fisher matrix.
@@ -58,13 +64,15 @@ def scale_by_fisher(
         model: `model(params, inputs) -> outputs`.
         likelihood: The distribution of a target given the outputs.
         example_batch: Only its shapes are read.
-        structure: As for `natural_gradient`. `"operator"` keeps nothing and solves on each batch.
+        structure: As for `natural_gradient`. `"operator"` and `"low_rank"` keep nothing, and solve on each
+            batch.
         damping: A number or a schedule.
         kind: As for `fisher.dense`. The default is `"exact"` for up to 16 outputs an example and examples
             that plainly do not interact, else `"sampled"`.
         decay: The share of the old estimate that each refresh keeps.
         refresh_every: The longest pause between two estimates. Early pauses are shorter.
         key: For `"sampled"`. It lives on in the state.
+        mask: As in optax, the leaves to precondition. The others get updates of zero.
         axis_name: Under `shard_map`, the axis over which the batch is split.
 
     Examples:
@@ -75,15 +83,21 @@ def scale_by_fisher(
         >>> print(f"{updates[0]:.3f} {updates[1]:.3f}")
         0.500 0.125
     """
-    setup = Setup(model, likelihood, structure, kind, axis_name).checked()
+    unbound = Setup(model, likelihood, structure, axis_name).checked()
     if kind is not None:
-        estimators.directions_of(kind)
-    _curvature.check_refresh_every(refresh_every)
+        directions_of(kind)
+    check_static_count("refresh_every", refresh_every)
     schedule, kept = as_schedule("damping", damping), in_range("decay", decay, high=1)
-    shapes = _curvature.shapes_of(example_batch)
+    shapes = batch_shapes(example_batch)
 
-    def init(params: PyTree) -> ScaleByFisherState:
-        return _init(setup, params, shapes, key)
+    def init(params: PyTree) -> Any:
+        if not jax.tree.leaves(params):  # `optax.tree_map_params` asks which parts are like the parameters.
+            return ScaleByFisherState._make([0, 0])
+        params = as_arrays(params)
+        setup = unbound.bound(params, mask)
+        parts = setup.shapes(lambda problem: _estimate(setup, _of_kind(setup, kind, problem)), params, shapes)
+        curvature = Curvature.start(parts, setup.select(params), key)
+        return ScaleByFisherState(curvature.estimates.copy(), curvature)
 
     def update(
         updates: PyTree,
@@ -94,85 +108,54 @@ def scale_by_fisher(
         model_fn: Model | None = None,
         **extras: Any,
     ) -> tuple[PyTree, ScaleByFisherState]:
-        _curvature.require(params=params, batch=batch)
-        own = setup if model_fn is None else setup._replace(model=model_fn)
-        return _update(own, updates, state, params, batch, (schedule(state.count), kept, refresh_every))
+        require(params=params, batch=batch)
+        params, grads = as_arrays(params), as_gradients(updates)
+        setup = unbound.bound(params, mask, model_fn)
+        vector = trained_gradients(setup.trained, grads, params)
+        options = schedule(state.count), kept, refresh_every
+        solution, state = _update(setup, kind, vector, state, params, batch, options)
+        return as_updates(setup.trained, solution, grads), state
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-@compiled("setup", "shapes")
-def _init(setup: Setup, params: PyTree, shapes: Batch, key: Array | None) -> ScaleByFisherState:
-    def estimate(structure: str, problem: Problem) -> tuple[PyTree, PyTree]:
-        return _estimate(structure, _prepared(setup, structure, problem), None, 0.0)
-
-    def zeros(params: PyTree, key: Array | None) -> ScaleByFisherState:
-        return ScaleByFisherState(
-            jnp.zeros((), jnp.int32), _curvature.start(setup, params, shapes, key, estimate)
-        )
-
-    return with_auto_axes(zeros, params, key)
 
 
 @precise("setup")
 def _update(
     setup: Setup,
-    grads: PyTree,
+    kind: str | None,
+    vector: Leaves,
     state: ScaleByFisherState,
     params: PyTree,
     batch: Batch,
     options: tuple[Any, ...],
-) -> tuple[PyTree, ScaleByFisherState]:
-    check_like("grads", grads, "params", params)
-
+) -> tuple[Leaves, ScaleByFisherState]:
     def run(
-        setup: Setup, grads: PyTree, state: ScaleByFisherState, params: PyTree, batch: Batch, options: Any
-    ) -> Any:
+        setup: Setup, vector: Leaves, state: ScaleByFisherState, params: PyTree, batch: Batch, options: Any
+    ) -> tuple[Leaves, ScaleByFisherState]:
         damping, decay, refresh_every = options
-        structure, problem = setup.pose(params, batch, _curvature.step_key(state.curvature))
-        problem = _prepared(setup, structure, problem)
-        curvature = _curvature.refreshed(
-            state.curvature,
-            state.count,
-            refresh_every,
-            decay,
-            lambda *old: _estimate(structure, problem, *old),
+        problem = _of_kind(setup, kind, setup.problem(params, batch, state.curvature.key()))
+        curvature = state.curvature.refreshed(
+            lambda *old: _estimate(setup, problem, *old), state.count, refresh_every, decay
         )
-        vector = tuple(leaf.astype(problem.leaves[0].dtype) for leaf in jax.tree.leaves(grads))
-        if structure == "operator":
-            solution = solve_or_nan(estimators.product(problem), vector, damping)[0]
-        else:
-            matrix = curvature.matrix[1] if structure == "ekfac" else curvature.inverse or curvature.matrix
-            solution = matrix.solve(vector, damping=damping)
-        updates = jax.tree.map(cast_like, jax.tree.unflatten(jax.tree.structure(grads), solution), grads)
-        return updates, ScaleByFisherState(optax.safe_increment(state.count), curvature)
+        vector = tuple(leaf.astype(problem.leaves[0].dtype) for leaf in vector)
+        solution = ESTIMATES[setup.structure].solve(problem, curvature, vector, damping)
+        return solution, ScaleByFisherState(optax.safe_increment(state.count), curvature)
 
-    return with_auto_axes(run, setup, grads, state, params, batch, options)
+    return with_auto_axes(run, setup, vector, state, params, batch, options, like=(vector, state))
 
 
-def _prepared(setup: Setup, structure: str, problem: Problem) -> Problem:
-    if setup.kind is not None or structure == "operator":
-        return problem
-    exact = _curvature.has_few_outputs(problem) and (
-        structure == "dense" or problem.terms[0].model.independent
-    )
-    return _curvature.with_kind(problem, "exact" if exact else "sampled")
-
-
-def _estimate(structure: str, problem: Problem, old: PyTree, decay: Any) -> tuple[PyTree, PyTree]:
-    """The running matrix with this batch in it and, for K-FAC, its eigendecomposition."""
-    if structure == "operator":
-        return (), ()
-    if structure == "dense":
-        return blend(old, _curvature.dense_of_batch(problem), decay), ()
-    if not problem.directions.are_random and not problem.terms[0].model.independent:
+def _of_kind(setup: Setup, kind: str | None, problem: Problem) -> Problem:
+    estimate = ESTIMATES[setup.structure]
+    directions = directions_of(kind or ("exact" if estimate.can_be_exact(problem) else "sampled"))
+    if not (estimate.is_exact or directions.are_random or all(t.model.independent for t in problem.terms)):
         raise ValueError(
-            f"kind must be 'sampled' for structure={structure!r} and a model whose examples may interact, "
-            f"got {type(problem.directions).__name__.lower()!r}"
+            f"kind must be 'sampled' for structure={setup.structure!r} and a model whose examples may "
+            f"interact, got {kind!r}"
         )
-    if structure == "diagonal":
-        return blend(old, estimators.diagonal(problem), decay), ()
-    if structure == "ekfac":
-        return _curvature.running_ekfac(problem, old, decay), ()
-    matrix = blend(old, estimators.kronecker(problem, _curvature.MAX_FACTOR), decay)
-    return matrix, matrix.decomposed()
+    return along(problem, directions)
+
+
+def _estimate(setup: Setup, problem: Problem, old: Curvature | None = None, decay: Any = 0.0) -> Estimated:
+    estimate = ESTIMATES[setup.structure]
+    matrix = estimate.updated(problem, old and old.matrix, decay)
+    return matrix, estimate.decomposed(matrix), None

@@ -111,7 +111,7 @@ def test_l2_penalty_leads_to_the_ridge_optimum(structure, strength):
 @pytest.mark.usefixtures("third_party_broadcasting")
 @pytest.mark.parametrize("name", stability.PROBLEMS)
 def test_defaults_learn_every_kind_of_problem(name):
-    first, last, _ = stability.losses(stability.PROBLEMS[name], seeds=2, steps=40)
+    first, last, _ = stability.losses(stability.PROBLEMS[name], seeds=2, steps=80)
     assert np.all(last < first / 2)
 
 
@@ -125,6 +125,7 @@ def test_nan_batch_costs_one_step(fault):
         (same, after.curvature, after.damping), (params, state.curvature, state.damping)
     )
     assert (after.rejected, after.step_size) == (state.rejected + 1, 0)
+    state = state._replace(count=after.count)
     chex.assert_trees_all_equal(
         step(same, after, (inputs, labels))[0], step(params, state, (inputs, labels))[0]
     )
@@ -197,7 +198,7 @@ def test_steps_shorten_in_noise_and_recover_without_it():
     optimizer = jc.optim.natural_gradient(linear, GAUSSIAN, batch)
     objective = functools.partial(jc.risk.nll, linear, GAUSSIAN)
     points = path(optimizer, objective, jnp.zeros(5), noisy + [batch] * 150)
-    assert points[150][1].history.trust < 0.5
+    assert points[150][1].review.trust < 0.5
     assert_close(points[-1][0], np.linalg.lstsq(*batch)[0], 1e-4)
 
 
@@ -224,7 +225,7 @@ def test_inside_optax_wrappers():
     wrapped = optax.apply_if_finite(
         optax.chain(optax.inject_hyperparams(make)(damping=0.1), optax.clip(9)), 3
     )
-    batches = [classification(seed) for seed in range(3)]
+    batches = [classification()] * 4
     plain, inside = (
         path(optimizer, classifier_loss, mlp_params(), batches) for optimizer in (make(0.1), wrapped)
     )

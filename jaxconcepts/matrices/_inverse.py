@@ -1,12 +1,14 @@
-"""Inverses of positive definite factors, made of matrix products.
+"""Inverses of many positive definite factors at once.
 
-LAPACK would do, but on a CPU its threads spin after each call, which slows the next steps by half.
+On a CPU they are made of matrix products: LAPACK's threads spin after each call, which slows the next steps
+of a training loop by half.
 """
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 
-from jaxconcepts._core import Array
+from jaxconcepts._core import Array, on_cpu, over_devices, varying_like
 
 _SIZE_STEP = 96
 _MAX_UNBLOCKED = 32
@@ -23,11 +25,20 @@ def invert_all(factors: list[Array]) -> list[Array]:
     for group in groups.values():
         widest = max(factors[index].shape[-1] for index in group)
         stacked = jnp.concatenate([_padded(factors[index], widest) for index in group])
-        stacked = _eliminate(stacked, root_only=False)
+        stacked = over_devices(_invert, stacked)
         for index in group:
             count, size, _ = factors[index].shape
             inverses[index], stacked = stacked[:count, :size, :size], stacked[count:]
     return [inverses[index] for index in range(len(factors))]
+
+
+def _invert(matrices: Array) -> Array:
+    def by_cholesky(matrices: Array) -> Array:
+        identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+        root = solve_triangular(jnp.linalg.cholesky(matrices), varying_like(identity, matrices), lower=True)
+        return root.mT @ root
+
+    return _eliminate(matrices, root_only=False) if on_cpu() else by_cholesky(matrices)
 
 
 def _eliminate(matrices: Array, root_only: bool) -> Array:

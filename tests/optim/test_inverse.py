@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxconcepts.optim._inversion import invert_all
+from jaxconcepts.matrices import invert_all
 
 
 def test_ill_conditioned_factors_of_mixed_sizes():

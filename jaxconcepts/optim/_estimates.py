@@ -1,0 +1,139 @@
+"""A running estimate of the Fisher matrix in each structure, and the exact solve with it."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxconcepts._core import Array, PyTree
+from jaxconcepts.fisher import estimators
+from jaxconcepts.fisher.estimators import Directions, Problem
+from jaxconcepts.likelihoods import fisher_matvec_of
+from jaxconcepts.matrices import EigenKronecker, solve_or_nan
+from jaxconcepts.optim._curvature import Curvature
+from jaxconcepts.optim._setup import Leaves
+
+MAX_FACTOR = 2048
+"""A wider factor takes longer to invert than the steps between two refreshes."""
+
+_MAX_EXACT_OUTPUTS = 16
+
+
+class Estimate:
+    """One structure. By default it keeps nothing."""
+
+    is_exact: ClassVar[bool] = False
+    """It leaves no entry out, and takes examples that interact."""
+
+    def can_be_exact(self, problem: Problem) -> bool:
+        """Whether the exact kind is there and cheap: a backward pass for each of a few outputs."""
+        few = all(sum(map(math.prod, term.model.shapes)) <= _MAX_EXACT_OUTPUTS for term in problem.terms)
+        splits = self.is_exact or all(term.model.independent for term in problem.terms)
+        return few and splits and knows_fisher(problem)
+
+    def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
+        """The running matrix with this batch in it. `old` may be `None`."""
+        return ()
+
+    def decomposed(self, matrix: PyTree) -> PyTree:
+        """The work that solves with any damping share."""
+        return ()
+
+    def solve(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Array) -> Leaves:
+        return curvature.matrix.solve(vector, damping=damping)
+
+
+class OperatorEstimate(Estimate):
+    is_exact = True
+
+    def can_be_exact(self, problem: Problem) -> bool:
+        return knows_fisher(problem)
+
+    def solve(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Array) -> Leaves:
+        return solve_or_nan(estimators.product(problem), vector, damping)[0]
+
+
+class LowRankEstimate(Estimate):
+    is_exact = True
+
+    def solve(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Array) -> Leaves:
+        return estimators.low_rank(problem.compared()).solve(vector, damping=damping)
+
+
+class DenseEstimate(Estimate):
+    is_exact = True
+
+    def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
+        return blend(old, _plain(estimators.dense(problem.compared()), problem), decay)
+
+
+class DiagonalEstimate(Estimate):
+    def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
+        return blend(old, _plain(estimators.diagonal(problem), problem), decay)
+
+
+class KroneckerEstimate(Estimate):
+    def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
+        return blend(old, _plain(estimators.kronecker(problem, MAX_FACTOR), problem), decay)
+
+    def decomposed(self, matrix: PyTree) -> PyTree:
+        return matrix.decomposed()
+
+    def solve(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Array) -> Leaves:
+        return curvature.inverse.solve(vector, damping=damping)
+
+
+class EigenKroneckerEstimate(Estimate):
+    """Running Kronecker factors, and a running spectrum that is carried over into their new eigenbasis."""
+
+    def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
+        factors = KroneckerEstimate().updated(problem, old and old[0], decay)
+        fresh = _plain(estimators.eigen_kronecker(problem, factors.decomposed().bases), problem)
+        if old is None:
+            return factors, fresh
+        overlaps = jax.tree.map(lambda new, before: new.mT @ before, fresh.bases, old[1].bases)
+        carried = EigenKronecker(overlaps, old[1].spectrum, fresh.num_observations).diagonal()
+        return factors, fresh._replace(spectrum=blend(carried, fresh.spectrum, decay))
+
+    def solve(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Array) -> Leaves:
+        return curvature.matrix[1].solve(vector, damping=damping)
+
+
+ESTIMATES = {
+    "dense": DenseEstimate(),
+    "operator": OperatorEstimate(),
+    "low_rank": LowRankEstimate(),
+    "diagonal": DiagonalEstimate(),
+    "kfac": KroneckerEstimate(),
+    "ekfac": EigenKroneckerEstimate(),
+}
+
+
+def along(problem: Problem, directions: Directions) -> Problem:
+    return dataclasses.replace(problem, directions=directions)
+
+
+def knows_fisher(problem: Problem) -> bool:
+    """False for a likelihood that can only be sampled."""
+    try:
+        for term in problem.terms:
+            zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in term.model.types]
+            for head in term.heads(term.observations, tuple(zeros)):
+                jax.eval_shape(lambda x, own=head.likelihood: fisher_matvec_of(own, x, x), head.outputs)
+    except ValueError:
+        return False
+    return True
+
+
+def blend(old: PyTree, new: PyTree, decay: Array) -> PyTree:
+    """The moving average. A `decay` of 0 forgets `old` entirely."""
+    if old is None:
+        return new
+    return jax.tree.map(lambda a, b: (decay * a + (1 - decay) * b).astype(b.dtype), old, new)
+
+
+def _plain(matrix: Any, problem: Problem) -> Any:
+    """Without what only error bars need, and which may be NaN."""
+    return matrix._replace(num_observations=problem.weight, assumed=None)

@@ -1,0 +1,56 @@
+"""The natural gradient's empirical constants. The benchmark `ablations` changes each and reports the cost."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Constants:
+    # The preconditioner. Floors are relative to the mean eigenvalue.
+    floor: float = 0.1
+    floor_for_scarcity: float = 3.0
+    """A layer's floor rises by this for each weight that it has for each number observed."""
+    largest_floor: float = 10.0
+    outputs_share: float = 0.15
+    """Of that rise, for the factor of the outputs."""
+    diagonal_floor: float = 2.0
+    first_floor: float = 1e-3
+    """For an exact matrix, until the first step has chosen the damping."""
+    damping_share: float = 1e-3
+    """Of the damping, in an approximate matrix. With all of it, the first steps are plain gradients, which
+    saturate a deep net's units."""
+    curvature_decay: float = 0.6
+    conjugate_gradient_steps: int = 20
+
+    # Steps on a stream.
+    momentum: float = 0.8
+    nats: float = 1e-3
+    """A step's divergence for each number predicted, in a layer of 4,096 weights."""
+    size_exponent: float = 0.45
+    inflation_exponent: float = 0.4
+    """The share of the floors' inflation that does not count as divergence."""
+    largest_change: float = 0.22
+    """Of a layer's weights, relative to `1/√fan_in`."""
+    vector_scale: float = 0.3
+    """Stands for `1/√fan_in` in embeddings, and in leaves that are no layer."""
+    weights_share: float = 0.3
+    """Once this share of the weights' own size is more than that, it counts instead."""
+    warm_up: float = 10
+    annealing: float = 500
+    """After this many steps, the length falls as `1/√t`."""
+    cool_down: float = 0.6
+    """The last share of a run of known length, over which it falls linearly to 0."""
+
+    # Steps by the quadratic model.
+    first_damping: float = 3.0
+    easing: float = 0.65
+    """The damping's factor after a good step."""
+    least_damping: float = 1e-3
+    """Relative to the curvature along the step."""
+    few_observations: float = 16
+    """A batch of no more is damped at least by its own curvature."""
+    many_observations: float = 256
+    """A batch of fewer counts for that much less, towards the curvature and the damping."""
+    least_trust: float = 0.03
+
+
+CONSTANTS = Constants()

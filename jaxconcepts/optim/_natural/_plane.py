@@ -1,0 +1,74 @@
+"""The best step in the plane of two directions, by the exact Fisher matrix (Martens and Grosse, 2015)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+
+from jaxconcepts._core import Array, count_devices, divide
+from jaxconcepts.fisher import estimators
+from jaxconcepts.fisher.estimators import Exact, Problem, Sampled
+from jaxconcepts.optim._estimates import along, knows_fisher
+from jaxconcepts.optim._setup import Leaves
+
+_DRAWS = 16
+
+
+class Plane(NamedTuple):
+    """The model `slopesᵀc + ½ cᵀ(fisher + damping·gram)c` of the change along `Σ cᵢ·directionᵢ / lengthᵢ`."""
+
+    slopes: Array
+    """Of the gradients that were given."""
+    own_slopes: Array
+    """Of the objective on this batch. They differ if the gradients are a mean over several."""
+    risk_slopes: Array
+    """Of the likelihood's risk."""
+    fisher: Array
+    gram: Array
+    lengths: Array
+
+    def minimiser(self, damping: Array, scale: Array) -> Array:
+        """For an objective that holds `scale` times the risk."""
+        (a, b), (_, d) = self.fisher + damping * self.gram
+        slopes = self.slopes / scale
+        # The second direction, made conjugate to the first, counts only if more than rounding is left of it.
+        overlap = divide(b, a)
+        left = d - overlap * b
+        apart = left > jnp.finfo(d.dtype).eps ** 0.5 * d
+        second = jnp.where(apart, -divide(slopes[1] - overlap * slopes[0], left), 0)
+        return jnp.stack([-divide(slopes[0], a) - overlap * second, second])
+
+    def curvature_along(self, coefficients: Array) -> Array:
+        """`δᵀFδ / δᵀδ`."""
+        unit = divide(coefficients, jnp.max(jnp.abs(coefficients)))
+        return divide(unit @ self.fisher @ unit, unit @ self.gram @ unit)
+
+
+def has_products(problem: Problem) -> bool:
+    return all(map(estimators.has_products, problem.terms))
+
+
+def plane_of(
+    problem: Problem, gradients: Sequence[Leaves], directions: Sequence[Leaves]
+) -> tuple[Plane, list[Leaves]]:
+    """The plane and its two unit vectors. `gradients` are the given ones, then the batch's own if known."""
+    flat = list(map(_joined, (*directions, *gradients)))
+    # Scaled to a largest entry of 1, no square below can overflow or vanish.
+    lengths = [jnp.max(jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in own])) for own in flat[:2]]
+    flat[:2], units = map(divide, flat, lengths), list(map(divide, directions, lengths))
+    products = jnp.array([[_dot(unit, other) for unit in flat[:2]] for other in flat])
+    risk_slopes, fisher = jnp.zeros_like(products[0]), jnp.zeros_like(products[:2])
+    if has_products(problem):
+        exact = along(problem, Exact() if knows_fisher(problem) else Sampled(_DRAWS))
+        risk_slopes, fisher = optax.tree.cast(estimators.slopes_and_gram(exact, units), products.dtype)
+    return Plane(products[2], products[-1], risk_slopes, fisher, products[:2], jnp.stack(lengths)), units
+
+
+def _joined(leaves: Leaves) -> Leaves:
+    """One array leaves the compiler one operation for all leaves. On a mesh it would move them about."""
+    return leaves if (count_devices(leaves) or 1) > 1 else (jnp.concatenate([x.ravel() for x in leaves]),)
+
+
+def _dot(left: Leaves, right: Leaves) -> Array:
+    return jnp.asarray(sum(jnp.sum(a * b) for a, b in zip(left, right, strict=True)))

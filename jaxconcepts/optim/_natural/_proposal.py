@@ -1,0 +1,211 @@
+"""The first half of a step: the direction, and its length by the rule that suits the objective."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from jaxconcepts._core import Array, Batch, PyTree, divide, precise, with_auto_axes
+from jaxconcepts.fisher.estimators import Exact, Probed, Problem, Sampled
+from jaxconcepts.matrices import Dense
+from jaxconcepts.optim._curvature import Curvature, Estimated, is_finite
+from jaxconcepts.optim._estimates import along, blend, knows_fisher
+from jaxconcepts.optim._natural import _lengths
+from jaxconcepts.optim._natural._constants import CONSTANTS
+from jaxconcepts.optim._natural._marquardt import Easing, Review, first_damping
+from jaxconcepts.optim._natural._plane import Plane, has_products, plane_of
+from jaxconcepts.optim._natural._preconditioners import PRECONDITIONERS, Damping, Preconditioner
+from jaxconcepts.optim._natural._repetition import checksum_of
+from jaxconcepts.optim._natural._state import NaturalGradientState
+from jaxconcepts.optim._setup import Leaves, Setup, like
+
+
+class Options(NamedTuple):
+    """The arguments of `natural_gradient` that may be traced."""
+
+    steps: Any
+    refresh_every: Any
+
+
+class Forecast(NamedTuple):
+    """What the quadratic model says of its step."""
+
+    slope: Array
+    """Of the objective on this batch."""
+    curvature: Array
+    """`δᵀFδ / δᵀδ`."""
+    easing: Easing
+
+
+class Proposal(NamedTuple):
+    updates: Leaves
+    """The whole step. Cut to the trusted share, it would pass the line search whatever the damping."""
+    state: NaturalGradientState
+    """As it will be if the step is taken, but for what the line search finds."""
+    forecast: Forecast
+    is_modelled: Array
+    """Whether the quadratic model made the step, which then has to prove itself."""
+    share: Array
+    """Of the step, to be taken if it does. It is 0 if the batch is at fault."""
+
+
+def with_directions(preconditioner: Preconditioner, problem: Problem) -> Problem:
+    """With the kind of matrix that this structure can afford at every refresh."""
+    if preconditioner.is_exact and preconditioner.can_be_exact(problem):
+        return along(problem, Exact())
+    # Without a closed form, the root that probes need would take a matrix for each observation.
+    likelihoods = [likelihood for term in problem.terms for likelihood in term.likelihoods]
+    probes = all(hasattr(own, "fisher_sqrt_matvec") or not hasattr(own, "sample") for own in likelihoods)
+    return along(problem, Probed() if probes and knows_fisher(problem) else Sampled())
+
+
+def estimate(
+    preconditioner: Preconditioner,
+    problem: Problem,
+    damping: Damping,
+    old: Curvature | None = None,
+    decay: Any = 0.0,
+) -> Estimated:
+    """The running matrix and noise with this batch in them, and the inverse."""
+    matrix, noise = preconditioner.updated(problem, old and old.matrix, decay), None
+    if not preconditioner.is_exact:
+        noise = blend(old and old.noise, _lengths.noise_of(problem).astype(problem.leaves[0].dtype), decay)
+    return matrix, preconditioner.inverted(problem, matrix, damping), noise
+
+
+@precise("setup")
+def propose(
+    setup: Setup,
+    gradients: tuple[Leaves, ...],
+    state: NaturalGradientState,
+    params: PyTree,
+    batch: Batch,
+    value: Array,
+    options: Options,
+) -> Proposal:
+    """`gradients` are the given ones, then for an exact structure those of the objective on this batch."""
+    if jnp.ndim(value):
+        raise ValueError(f"value must be a scalar, got shape {jnp.shape(value)}")
+    shardings = Proposal._make([gradients[0], state, 0, 0, 0])
+    return with_auto_axes(_propose, setup, gradients, state, params, batch, value, options, like=shardings)
+
+
+def _propose(
+    setup: Setup,
+    gradients: tuple[Leaves, ...],
+    state: NaturalGradientState,
+    params: PyTree,
+    batch: Batch,
+    value: Array,
+    options: Options,
+) -> Proposal:
+    preconditioner, count = PRECONDITIONERS[setup.structure], state.count
+    problem = with_directions(preconditioner, setup.problem(params, batch, state.curvature.key()))
+    gradients, dtype = optax.tree.cast(gradients, state.damping.dtype), state.damping.dtype
+    usable = is_finite((gradients[0], value))
+
+    repetition, repeats = state.repetition.after(checksum_of(batch, setup.axis_name))
+    if preconditioner.is_exact:
+        is_modelled, repeats = jnp.array(True), repeats | (count == 0)
+    else:
+        is_modelled = repeats = repeats & has_products(problem)
+    observations, numbers = _lengths.count_observed(problem)
+    easing = Easing.of(observations, repeats)
+    seen = numbers * (count + 2 * CONSTANTS.warm_up)
+    damping = Damping(jnp.where(is_modelled, state.damping, 0), jnp.where(repeats, 0, 1 / seen).astype(dtype))
+
+    is_noisy = ~repeats | problem.directions.are_random
+    curvature = state.curvature.refreshed(
+        lambda *old: estimate(preconditioner, problem, damping, *old),
+        count,
+        1 if preconditioner.is_exact else options.refresh_every,
+        jnp.where(is_noisy, CONSTANTS.curvature_decay ** jnp.maximum(easing.pace, 0.1), 0),
+        usable,
+    )
+    # Nesterov's momentum, as it is written for stochastic gradients.
+    kept, before = (
+        jnp.where(repeats, 0, CONSTANTS.momentum).astype(dtype),
+        tuple(jax.tree.leaves(state.gradients)),
+    )
+    summed = optax.tree.add_scale(gradients[0], kept, before)
+    blocks = preconditioner.blocks(
+        problem, curvature, optax.tree.add_scale(gradients[0], kept, summed), damping
+    )
+    share = _lengths.schedule(count, options.steps).astype(dtype)
+
+    def on_a_stream() -> list[Array]:
+        dispersion = _lengths.dispersion(problem, curvature.noise).astype(dtype)
+        return [_lengths.limited(block, problem.leaves[block.leaf], dispersion) for block in blocks]
+
+    parts = [block.direction for block in blocks]
+    if not preconditioner.is_exact:
+        parts = jax.lax.cond(is_modelled, lambda: parts, on_a_stream)
+    directions = preconditioner.assembled(problem, curvature, parts), tuple(jax.tree.leaves(state.update))
+
+    def by_the_model() -> tuple[Array, Array, Review, Forecast]:
+        plane, units = plane_of(problem, gradients, directions)
+        running = None
+        if isinstance(matrix := curvature.matrix, Dense):
+            flat = jnp.stack([ravel_pytree(unit)[0] for unit in units])
+            # A confident model's curvature lies in a few examples, which this batch may lack.
+            running = jnp.where(repeats & has_products(problem), 0, flat @ matrix.entries @ flat.T)
+        return _modelled(plane, running, state, easing, repeats, options)
+
+    def by_the_schedule() -> tuple[Array, Array, Review, Forecast]:
+        zero = jnp.zeros_like(share)
+        review = state.review._replace(promised=zero, unjudged_slope=zero, trust=zero + 1)
+        return jnp.stack([-share, zero]), state.damping, review, Forecast(zero, zero, easing)
+
+    if preconditioner.is_exact:
+        rule = by_the_model()
+    else:
+        rule = (
+            jax.lax.cond(is_modelled, by_the_model, by_the_schedule)
+            if has_products(problem)
+            else by_the_schedule()
+        )
+    (step, momentum), absolute, review, forecast = rule
+    updates = jax.tree.map(lambda new, last: step * new + momentum * last, *directions)
+
+    # On the same objective, a step begins at the value where the last one ended.
+    drift = jnp.abs(value - state.review.value) - 1e-3 * jnp.abs(value)
+    drifted = repeats & (state.review.promised > 0) & (drift > 0.1 * state.review.promised)
+    repetition = repetition.doubted(drifted | (repeats & (state.step_size == 0) & (count > 0)))
+    is_sound = usable & (curvature.estimates > 0) & is_finite(updates)
+    new = state._replace(
+        damping=absolute,
+        step_size=-step,
+        momentum=momentum,
+        faults=jnp.where(is_sound, 0, state.faults + jnp.isfinite(value)),
+        gradients=like(state.gradients, optax.tree.where(usable, summed, before)),
+        curvature=curvature,
+        review=review,
+        repetition=optax.tree.where(usable, repetition, state.repetition),
+    )
+    return Proposal(updates, new, forecast, is_modelled & is_sound, jnp.where(is_sound, review.trust, 0))
+
+
+def _modelled(
+    plane: Plane,
+    running: Array | None,
+    state: NaturalGradientState,
+    easing: Easing,
+    repeats: Array,
+    options: Options,
+) -> tuple[Array, Array, Review, Forecast]:
+    """The two directions' multiples, the damping, and what there will be to judge."""
+    review, scale = state.review, state.review.rescaled(plane)
+    least = CONSTANTS.least_trust * _lengths.annealing(state.count, options.steps)
+    overshoot, trust = review.trusted(plane, scale, least.astype(scale.dtype))
+    trust = jnp.where(repeats, 1, trust)
+    damping = review.judged_late(state.damping, plane, easing, repeats)
+    plane = plane if running is None else plane._replace(fisher=plane.fisher + running)
+    damping = jnp.where(damping == 0, first_damping(plane), damping)
+    coefficients = plane.minimiser(damping, scale)
+    slopes = jnp.stack([plane.own_slopes, plane.risk_slopes]) @ coefficients
+    promised = -plane.slopes @ coefficients / 2
+    review = Review(review.value, promised, jnp.zeros_like(promised), slopes, scale, overshoot, trust)
+    forecast = Forecast(slopes[0], plane.curvature_along(coefficients), easing)
+    return divide(coefficients, plane.lengths), damping, review, forecast
