@@ -159,6 +159,11 @@ def _numbers(leaf: Any) -> np.ndarray:
         except TypeError as error:
             raise ValueError(f"expected numbers, got an array of other objects: {error}") from error
     if array.dtype.kind in "OSUMm":
+        if hasattr(leaf, "select_dtypes"):
+            others = list(leaf.select_dtypes(exclude=["number", "bool"]))
+            raise ValueError(
+                f"expected numbers, got the columns {others}; encode them, as `get_dummies` does"
+            )
         raise ValueError(f"expected numbers, got an array of {array.dtype}")
     return array.astype(float) if array.dtype == np.longdouble else array
 

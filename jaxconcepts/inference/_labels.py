@@ -1,5 +1,6 @@
 """Names for the numbers in a pytree of parameters, and how a result keeps them."""
 
+import collections
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,15 +50,20 @@ def row_names(params: PyTree, labels: Labels, names: Sequence[str] | Mapping[str
     """A name for each number, such as `layer.w[0,1]`, in the order of `ravel_pytree`."""
     leaves = jax.tree.leaves_with_path(params)
     rows: list[str] = []
+    uses = collections.Counter(labels.columns.values())
     for path, leaf in leaves:
+        if not np.size(leaf):
+            continue
         stem = jax.tree_util.keystr(path, simple=True, separator=".")
-        for index in np.ndindex(np.shape(leaf)):
-            column, parts = labels.columns.get(str(len(rows))), list(map(str, index))
-            if column is not None and len(parts) == 1 and list(labels.columns.values()).count(column) == 1:
-                rows.append(column)
-                continue
-            parts[:1] = parts[:1] if column is None else [column]
-            rows.append((stem or "params") + (f"[{','.join(parts)}]" if parts else ""))
+        places = range(len(rows), len(rows) + np.size(leaf))
+        columns = np.array([labels.columns.get(str(place)) for place in places]).reshape(np.shape(leaf))
+        axis = next((a for a in range(columns.ndim) if (columns != columns.take([0], a)).any()), 0)
+        for index, column in np.ndenumerate(columns):
+            parts = list(map(str, index))
+            if column is not None:
+                parts[axis : axis + 1] = [column]
+            name = (stem or "params") + (f"[{','.join(parts)}]" if parts else "")
+            rows.append(str(column) if uses[column] == 1 else name)
     if names is None:
         return rows
     if isinstance(names, Mapping):

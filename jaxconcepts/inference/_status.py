@@ -7,6 +7,7 @@ class Status:
     """The first of a result's three `status` numbers. They are stored, so they never change."""
 
     CONVERGED, MAX_STEPS, STUCK, UNBOUNDED, NOT_A_MAXIMUM, BAD_ROW, BAD_DERIVATIVE, UNKNOWN = range(8)
+    STALLED = 8
 
 
 _PLAIN = {
@@ -15,6 +16,10 @@ _PLAIN = {
     Status.STUCK: "no step lowers the loss although it has a slope, as at a kink or an edge of the model",
     Status.UNBOUNDED: "the likelihood rises for ever, as with separable classes or a group without counts",
     Status.NOT_A_MAXIMUM: "the slope is 0, but the curvature is not that of a maximum; start elsewhere",
+    Status.STALLED: (
+        "the loss falls too slowly to reach a minimum within max_steps, as when parameters run off together "
+        "because the data lack the model's shape, or at a kink; start elsewhere, or set bounds"
+    ),
     Status.UNKNOWN: "the release that made this result kept no reason",
 }
 

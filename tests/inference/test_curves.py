@@ -92,13 +92,20 @@ def test_a_profile_interval_stops_at_a_bound_or_never():
     assert_allclose(fit.profile_intervals, fit.intervals(), 1e-6)
 
 
+def test_a_search_that_crawls_to_infinity_gives_up_and_says_so():
+    """A decay can bend one way only. It nears the best line as its height grows, and never gets there."""
+    fit = maximum_likelihood(decay, gaussian(), START, (TIMES, 5 - TIMES - TIMES**2 / 20))
+    assert "run off" in fit.reason and fit.steps < 300 and np.isnan(fit.standard_errors["rate"])
+    assert_allclose(-fit.params["height"] * fit.params["rate"], -1.2, 0.01)
+
+
 SINGULAR = {
-    "power": lambda p, x, xp: p[0] * (x / p[1]) ** p[2] / (1 + x),
+    "power": lambda p, x, xp: p[0] * x ** p[2] + p[1],
+    "stretched": lambda p, x, xp: p[0] * xp.exp(-((x / p[1]) ** p[2])),
     "hill": lambda p, x, xp: p[0] / (1 + (p[1] / x) ** p[2]),
     "log dose": lambda p, x, xp: p[0] / (1 + xp.exp(p[2] * (xp.log(x) - xp.log(p[1])))),
     "root": lambda p, x, xp: p[0] * xp.exp(-xp.sqrt(p[1] * x)) + p[2],
 }
-SINGULAR["power"] = lambda p, x, xp: p[0] * xp.exp(-((x / p[1]) ** p[2]))
 
 
 @pytest.mark.parametrize("name", SINGULAR)

@@ -63,6 +63,14 @@ def test_a_column_names_only_the_parameter_that_multiplies_it(model, start, want
     assert rows(maximum_likelihood(model, gaussian(), start, (FRAME, RESPONSE))) == want
 
 
+def test_a_column_names_its_own_axis_of_a_matrix():
+    both = np.c_[RESPONSE - 1, 1 - RESPONSE]
+    fit = maximum_likelihood(lambda p, x: x @ p["w"].T, gaussian(), {"w": np.zeros((2, 2))}, (FRAME, both))
+    assert rows(fit) == {"w[0,dose]": 2, "w[0,treated]": 3, "w[1,dose]": -2, "w[1,treated]": -3}
+    with pytest.raises(ValueError, match=r"columns \['site'\]"):
+        maximum_likelihood(jnp.inner, gaussian(), np.zeros(3), (FRAME.assign(site="north"), RESPONSE))
+
+
 def test_names_never_swap_rows():
     def fit(start):
         return maximum_likelihood(

@@ -204,6 +204,7 @@ def _status(problem: TotalLoss, search: TrustRegion, max_steps: int, bounded: An
         return status.astype(np.int32)
 
     stopped = xp.where(search.steps >= max_steps, Status.MAX_STEPS, Status.STUCK)
+    stopped = xp.where(search.pace.stalled, Status.STALLED, stopped)
     arrived = xp.where(bounded, xp.where(curved, Status.CONVERGED, Status.NOT_A_MAXIMUM), Status.UNBOUNDED)
     status = xp.asarray([xp.where(search.converged, arrived, stopped), 0, 0], np.int32)
     return when(~is_usable(search.point), blame, status)

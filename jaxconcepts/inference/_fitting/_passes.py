@@ -168,7 +168,7 @@ class ChunkPasses:
         ]
 
     def nll(self, dispersions: Array) -> Array:
-        """With all constants, but of least squares with an unknown variance only the logs of relative stds."""
+        """With all constants, but of least squares with an unknown variance only its relative stds' logs."""
         total = jnp.zeros_like(self._units.weight)
         for head, loss in enumerate(self._losses):
             likelihood, outputs = self._likelihood(head, self._params), self._outputs[head]

@@ -13,6 +13,20 @@ from jaxconcepts.inference._linear_algebra import namespace, norm, triangular_fa
 
 _PATIENCE = 10
 _LEAST_RATIO = 0.01
+_LAP = 8
+"""Accepted steps between two looks at the pace: enough for the radius to go through a few cycles."""
+_LONGEST_SEARCH = 10_000
+
+
+class Pace(NamedTuple):
+    """How fast the loss falls. Along a curved valley to infinity it does so for ever, ever more slowly."""
+
+    accepted: Any
+    loss: Any
+    """At the start of this lap."""
+    fall: Any
+    """That of the last lap if it was too slow, or else −1."""
+    stalled: Any
 
 
 class TrustRegion(NamedTuple):
@@ -30,6 +44,7 @@ class TrustRegion(NamedTuple):
     stretch: Any
     least: Any
     idle: Any
+    pace: Pace
     steps: Any
     converged: Any
     done: Any
@@ -76,8 +91,9 @@ def minimize(problem: TotalLoss, start: Any, box: Box, max_steps: int, tolerance
         near = is_within(point, stretch, problem.eps**0.25, 100)
         converged = (close & curved) | (near & (stuck | (idle >= _PATIENCE)))
         least, steps = xp.minimum(search.least, point.decrement), search.steps + 1
-        done = converged | stuck | (steps >= max_steps)
-        return TrustRegion(point, scale, radius, stretch, least, idle, steps, converged, done)
+        pace = choose(accepted, _paced(search.pace, point, max(max_steps, _LONGEST_SEARCH)), search.pace)
+        done = converged | stuck | pace.stalled | (steps >= max_steps)
+        return TrustRegion(point, scale, radius, stretch, least, idle, pace, steps, converged, done)
 
     point = problem.at(start, box, None)
     size, zero = norm(point.scale * point.params), xp.zeros((), np.int32)
@@ -88,6 +104,7 @@ def minimize(problem: TotalLoss, start: Any, box: Box, max_steps: int, tolerance
         stretch=xp.ones_like(size),
         least=point.decrement,
         idle=zero,
+        pace=Pace(zero, point.loss, -xp.ones_like(point.loss), xp.zeros((), bool)),
         steps=zero,
         converged=xp.zeros((), bool),
         done=~is_usable(point),
@@ -98,6 +115,15 @@ def minimize(problem: TotalLoss, start: Any, box: Box, max_steps: int, tolerance
 def is_usable(point: LocalModel) -> Any:
     xp = namespace(point.loss)
     return xp.isfinite(point.loss) & xp.isfinite(point.decrement)
+
+
+def _paced(pace: Pace, point: LocalModel, steps: int) -> Pace:
+    """Stalled after two laps, the second no faster, at whose pace `steps` would not gain what is promised."""
+    xp, accepted = namespace(point.loss), pace.accepted + 1
+    fall = pace.loss - point.loss
+    slow = (fall + point.loss_noise) * (steps / _LAP) < point.decrement**2 / 2
+    lapped = Pace(accepted, point.loss, xp.where(slow, fall, -1), slow & (fall <= pace.fall))
+    return choose(accepted % _LAP == 0, lapped, pace._replace(accepted=accepted))
 
 
 def _promised(point: LocalModel, move: Any, stretch: Any) -> Any:
