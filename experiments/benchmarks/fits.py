@@ -123,36 +123,38 @@ def curves_of(curve: Any, slopes: Any, typical: list[float], points: int, count:
     real = np.arange(count) % 10 > 0
     signals = real[:, None] * curve(truth.T[..., None], t, np) + RNG.normal(0, 0.1, (count, points))
 
-    def by_scipy(y: np.ndarray) -> np.ndarray:
+    def by_scipy(y: np.ndarray, jac: Any) -> np.ndarray:
         try:
             params, covariance = optimize.curve_fit(
-                lambda t, *p: curve(p, t, np), t, y, start, jac=lambda t, *p: slopes(p, t), check_finite=False
+                lambda t, *p: curve(p, t, np), t, y, start, jac=jac, check_finite=False
             )
         except RuntimeError:
             return np.full((2, len(start)), np.nan)
         return np.stack([params, np.sqrt(np.diag(covariance))])
 
-    with warnings.catch_warnings(action="ignore"):
-        peer, theirs = timed(lambda: np.stack([by_scipy(y) for y in signals], 1))
+    def loop(jac: Any) -> tuple[float, np.ndarray]:
+        with warnings.catch_warnings(action="ignore"):
+            return timed(lambda: np.stack([by_scipy(y, jac) for y in signals], 1))
+
     for dtype in (np.float64, np.float32):
         with jax.enable_x64(dtype == np.float64):
             fit = jax.jit(
                 jax.vmap(lambda y: maximum_likelihood(curve, likelihoods.gaussian(), start, (t, y)))
             )
             (first, _), (again, fits) = (timed(lambda: fit(dtype(signals))) for _ in range(2))  # noqa: B023
-        fits = jax.device_get(fits)
+        fits, (plain, _), (peer, theirs) = jax.device_get(fits), loop(None), loop(lambda t, *p: slopes(p, t))
         assert np.max(np.abs(fits.params - theirs[0])[real] / theirs[1][real]) < 0.01
         np.testing.assert_allclose(fits.standard_errors[real], theirs[1][real], rtol=0.01)
         print(
-            f"{curve.__name__:6}{dtype.__name__:8}{first - again:8.1f} s{again:8.2f} s{peer:8.2f} s"
-            f"{peer / again:8.1f}    noise fitted: {fits.converged[~real].mean():.0%}, "
+            f"{curve.__name__:6}{dtype.__name__:8}{first - again:8.1f} s{again:8.2f} s"
+            f"{plain / again:10.1f}{peer / again:16.1f}    noise fitted: {fits.converged[~real].mean():.0%}, "
             f"by SciPy {np.isfinite(theirs[0][~real]).all(1).mean():.0%}",
             flush=True,
         )
 
 
 def curves() -> None:
-    print(f"\n{'10,000 curves':14}{'compiling':>10}{'fitting':>10}{'SciPy':>10}{'ratio':>8}")
+    print(f"\n{'10,000 curves':14}{'compiling':>10}{'fitting':>10}{'× SciPy':>10}{'with Jacobian':>16}")
     curves_of(decay, decay_slopes, [3, 1, 0.5], 40)
     curves_of(peak, peak_slopes, [2, 2, 0.5, 0.5], 100)
 

@@ -16,6 +16,9 @@ from jaxconcepts.inference._linear_algebra import namespace
 
 T = TypeVar("T")
 
+_CPU_WIDTHS, _ACCELERATOR_WIDTHS = (128, 8), (2**16, 2**10)
+"""How many mapped loops advance together: while there are many, and for the stragglers."""
+
 
 def choose(condition: Any, chosen: T, otherwise: T) -> T:
     if namespace(condition) is np:
@@ -88,12 +91,9 @@ def uneven_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> 
             )
 
         # Many at once while there are many, and then the stragglers, so that few lanes run empty.
-        wide, narrow = WIDTHS if on_cpu() else (2**16, 2**10)
+        wide, narrow = _CPU_WIDTHS if on_cpu() else _ACCELERATOR_WIDTHS
         if size > 4 * narrow:
             state = until(4 * narrow, wide, 2, state)
         return until(0, narrow, 32, state), jax.tree.map(lambda _: True, state)
 
     return run(jaxprs.trace(step, state), state)
-
-
-WIDTHS = 256, 8

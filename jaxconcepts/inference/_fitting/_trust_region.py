@@ -16,6 +16,7 @@ _LEAST_RATIO = 0.01
 _LAP = 8
 """Accepted steps between two looks at the pace: enough for the radius to go through a few cycles."""
 _LONGEST_SEARCH = 10_000
+"""The pace of NIST's slowest fit, Bennett5, is 26 times what would do for so many steps."""
 
 
 class Pace(NamedTuple):
@@ -121,7 +122,8 @@ def _paced(pace: Pace, point: LocalModel, steps: int) -> Pace:
     """Stalled after two laps, the second no faster, at whose pace `steps` would not gain what is promised."""
     xp, accepted = namespace(point.loss), pace.accepted + 1
     fall = pace.loss - point.loss
-    slow = (fall + point.loss_noise) * (steps / _LAP) < point.decrement**2 / 2
+    # A fall within rounding tells no pace, and a search may yet cross such a plateau, as in NIST's MGH17.
+    slow = (fall > point.loss_noise) & (fall * (steps / _LAP) < point.decrement**2 / 2)
     lapped = Pace(accepted, point.loss, xp.where(slow, fall, -1), slow & (fall <= pace.fall))
     return choose(accepted % _LAP == 0, lapped, pace._replace(accepted=accepted))
 
