@@ -3,7 +3,7 @@
 import pathlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,23 @@ def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int = 21) ->
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, call in contenders.items():
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(_seconds(call))
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def best_of_turns(calls: Sequence[Callable[[], Any]], seconds: float = 0.5) -> list[float]:
+    """Each call's shortest time, over at least five rounds and about `seconds`, after one that compiles."""
+    jax.block_until_ready([call() for call in calls])
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < end:
+        times.append([_seconds(call) for call in calls])
+    return list(map(min, zip(*times, strict=True)))
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
 
 
 def working_memory(function: Callable[..., Any], *args: Any) -> int:
