@@ -115,7 +115,7 @@ def _norm_near_one(leaves: list[Array], p: Array) -> Array:
     return m * power_sum(m, dominated) ** (1 / p)
 
 
-@compiled("matrix", "mask")
+@compiled("mask")
 def ewc(params: PyTree, anchor: PyTree, matrix: Any, *, mask: Any = None) -> Array:
     """Elastic weight consolidation, `½ ΔᵀFΔ` with `Δ = params − anchor`. Add one for each past task.
 
