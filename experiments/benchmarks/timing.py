@@ -18,19 +18,23 @@ def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int = 21) ->
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
-def best_of_turns(calls: Sequence[Callable[[], Any]], seconds: float = 0.5) -> list[float]:
-    """Each call's shortest time, over at least five rounds and about `seconds`, after one that compiles."""
+def work_in_turns(calls: Sequence[Callable[[], Any]], seconds: float = 0.1) -> list[float]:
+    """Each call's median time, over at least five rounds and about `seconds`, after one that compiles.
+
+    On a CPU it is the time of all cores together, which other programs on the machine hardly change.
+    """
+    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
     jax.block_until_ready([call() for call in calls])
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 5 or time.perf_counter() < end:
-        times.append([_seconds(call) for call in calls])
-    return list(map(min, zip(*times, strict=True)))
+    times, end = [], clock() + seconds
+    while len(times) < 5 or clock() < end:
+        times.append([_seconds(call, clock) for call in calls])
+    return list(map(statistics.median, zip(*times, strict=True)))
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
+def _seconds(call: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     jax.block_until_ready(call())
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def working_memory(function: Callable[..., Any], *args: Any) -> int:

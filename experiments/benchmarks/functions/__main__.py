@@ -12,7 +12,7 @@ import numpy as np
 
 from experiments.benchmarks.functions import formulas, networks
 from experiments.benchmarks.functions.case import Case
-from experiments.benchmarks.timing import best_of_turns
+from experiments.benchmarks.timing import work_in_turns
 
 COLUMNS = "Function", "Peer", "Bare, small", "Bare, large", "Jitted, small", "Jitted, large"
 COLUMNS += "Gradient, large", "Compiling"
@@ -25,7 +25,7 @@ def cell(ours: float, peer: float) -> str:
 
 
 def timed(functions: list[Callable[..., Any]], args: tuple[Any, ...]) -> str:
-    return cell(*best_of_turns([functools.partial(function, *args) for function in functions]))
+    return cell(*work_in_turns([functools.partial(function, *args) for function in functions]))
 
 
 def compiled(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Callable[..., Any], float]:
@@ -67,9 +67,10 @@ def main(prefixes: tuple[str, ...]) -> None:
         if prefixes and not any(own.split(".")[0] in module.MODULES for own in prefixes):
             continue
         small, large = module.cases(False), module.cases(True)
-        for name in small:
+        for number, name in enumerate(small, 1):
             if name.startswith(prefixes or ""):
                 print("|", " | ".join(row(name, small[name], large[name])), "|", flush=True)
+            if number % 16 == 0:
                 jax.clear_caches()  # Thousands of programs would use up the process's memory maps.
 
 

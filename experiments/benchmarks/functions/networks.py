@@ -328,6 +328,7 @@ def training(params: Params, batch: Batch) -> dict[str, Case]:
         ),
         "optim.natural_gradient": beside(own.natural_gradient(model, CATEGORICAL, batch), adam, "Adam"),
         "optim.scale_by_fisher": beside(own.scale_by_fisher(model, CATEGORICAL, batch), adam, "Adam"),
+        "optim.soap": beside(own.soap(0.01), adam, "Adam"),
         "train.batches": Case(
             lambda batch: list(jc.train.batches(key, batch, len(batch[0]) // 8, steps=8)),
             shuffled,
