@@ -2,9 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
-BENCHMARKS ?= losses linear_losses curvature curvature_peers optimizers stability
+BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers optimizers stability
 
-.PHONY: demo test lint docs experiments distilgpt2 bench
+.PHONY: demo test lint docs experiments distilgpt2 bench accelerator
 
 demo: $(VENV)/has-experiments
 	$(RUN) -m experiments.demo
@@ -28,6 +28,11 @@ distilgpt2: $(VENV)/has-distilgpt2
 
 bench: $(VENV)/has-benchmarks
 	for name in $(BENCHMARKS); do echo "== $$name"; $(RUN) -m experiments.benchmarks.$$name || exit; done
+
+# For a card, name its build of JAX, as in: make accelerator JAX="jax[cuda13]"
+accelerator: $(VENV)/has-test
+	$(if $(JAX),$(RUN) -m pip install --quiet "$(JAX)")
+	$(RUN) -m experiments.benchmarks.accelerator
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,8 @@ os.environ.setdefault(
 )
 gc.set_threshold(50_000)  # Tracing makes many objects and few cycles.
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # They only serve profilers, and slow lowering.
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 
 
 @pytest.fixture(autouse=True)
@@ -26,9 +28,11 @@ def _doctest_names(doctest_namespace):
 
 @pytest.fixture(autouse=True, scope="module")
 def _forget_compiled_programs():
-    """Thousands of live programs would exhaust the process's memory maps."""
+    """Thousands of live programs would exhaust the 65,530 memory maps that Linux allows a process."""
     yield
-    jax.clear_caches()
+    maps = pathlib.Path("/proc/self/maps")
+    if not maps.exists() or maps.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

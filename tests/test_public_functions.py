@@ -244,6 +244,7 @@ FORMULAS = {"information", "layers", "likelihoods", "losses"}
 MAKING_NEW_CLOSURES = {"multi_step_schedule"}
 TAKING_NO_VALUES = {"explain", "batch_norm_init"}
 LOOPS = {"fit", "maximum_likelihood", "fit_density", "eigenpairs"}
+HOLDING_CURVATURE_FIXED = set()
 NEEDING_EXAMPLES = {"batches"}
 WITHOUT_INFORMATION_WHEN_EMPTY = {"noise_scale", "covariance", "standard_errors", "maximum_likelihood"}
 
@@ -268,6 +269,15 @@ def jitted(name):
     return jax.jit(TABLE[name])
 
 
+@functools.cache
+def bare(name):
+    return TABLE[name](X)
+
+
+def assert_types(name, result, given):
+    chex.assert_type(jax.tree.leaves(result), given if TABLE[name] in TYPE_KEEPING.values() else jnp.float32)
+
+
 def test_table_is_complete():
     modules = [getattr(jc, name) for name in jc.__all__ if name != "upgrade"]
     public = {
@@ -278,49 +288,55 @@ def test_table_is_complete():
 
 @pytest.mark.parametrize("name", TABLE)
 class TestEveryFunction:
+    """Tracing and compiling take all the time, so most programs check two things."""
+
     def test_jit_changes_nothing_and_a_bare_call_compiles_once(self, name, caplog):
-        """A bare formula is itself jitted, so it runs step by step. A bare call of a model goes its own way."""
+        """A bare formula is itself jitted, so its other form runs step by step."""
         is_formula = FUNCTIONS[name].__module__.split(".")[1] in FORMULAS
         with jax.disable_jit(is_formula):
-            assert_close(TABLE[name](X), jitted(name)(X))
+            got = jitted(name)(X)
+        assert_close(got, bare(name))
         if name not in MAKING_NEW_CLOSURES:
-            TABLE[name](X)
             with jax.log_compiles():
                 TABLE[name](X / 2)
             assert not [record.message for record in caplog.records if "Compiling" in record.message]
 
-    def test_vmap(self, name):
+    def test_vmap_in_bfloat16(self, name):
         stack = np.stack([X, X[::-1] / 2])
-        assert_close(
-            jax.jit(jax.vmap(TABLE[name]))(stack),
-            jax.tree.map(lambda *rows: np.stack(rows), *map(jitted(name), stack)),
-        )
+        got = jax.jit(jax.vmap(TABLE[name]))(jnp.asarray(stack, jnp.bfloat16))
+        assert_types(name, got, jnp.bfloat16)
+        want = jax.tree.map(lambda *rows: np.stack(rows), bare(name), TABLE[name](stack[1]))
+        assert_close(got, want, 2**-5 if TABLE[name] in TYPE_KEEPING.values() else 1e-4)
 
-    def test_forward_and_reverse_mode_agree(self, name):
-        if name in LOOPS:
-            pytest.skip("a loop is not differentiable")
-        assert_close(*jax.jit(lambda x: (jax.jacfwd(TABLE[name])(x), jax.jacrev(TABLE[name])(x)))(X), 1e-3)
+    def test_both_modes_give_the_derivative_in_float64(self, name):
+        @jax.jit
+        def orders(x, direction):
+            if name in LOOPS:
+                return TABLE[name](x), None, None
+            y, push = jax.linearize(TABLE[name], x)
+            return y, push(direction), jax.linear_transpose(push, x)(jax.tree.map(jnp.cos, y))
 
-    def test_floating_types(self, name):
-        keeps = TABLE[name] in TYPE_KEEPING.values()
-        narrow = [jnp.asarray(X, dtype) for dtype in (jnp.float16, jnp.bfloat16)]
-        for x, result in zip(narrow, jax.jit(lambda xs: list(map(TABLE[name], xs)))(narrow), strict=True):
-            chex.assert_type(jax.tree.leaves(result), x.dtype if keeps else jnp.float32)
-            assert_close(result, jitted(name)(X), 4 * float(jnp.finfo(x.dtype).eps) if keeps else 1e-4)
-        single = jitted(name)(X)
+        single, x = bare(name), np.float64(X)
+        direction = np.random.default_rng(1).normal(size=X.shape)
         with jax.enable_x64():
-            double = jitted(name)(np.float64(X))
-            assert {leaf.dtype for leaf in jax.tree.leaves(double)} == {np.dtype(float)}
-            assert_close(double, single, 1e-3)
+            double, forward, reverse = orders(x, direction)
+            above, below = (flat(orders(x + step * direction, direction)[0]) for step in (1e-6, -1e-6))
+        assert {leaf.dtype for leaf in jax.tree.leaves(double)} == {np.dtype(float)}
+        assert_close(double, single, 1e-3)
+        if name not in LOOPS:
+            assert_close(flat(reverse) @ direction.ravel(), flat(forward) @ np.cos(flat(double)), 1e-8)
+        if name not in LOOPS | HOLDING_CURVATURE_FIXED:
+            assert_close(forward, (above - below) / 2e-6, 1e-5)
 
-    def test_empty_batch(self, name):
+    def test_empty_batch_in_float16(self, name):
+        empty = np.float16(X[:0])
         if name in NEEDING_EXAMPLES:
             with pytest.raises(ValueError, match=r"\b0\b"):
-                jitted(name)(X[:0])
-        elif name in WITHOUT_INFORMATION_WHEN_EMPTY:
-            assert not np.isfinite(flat(jitted(name)(X[:0]))).all()
+                jitted(name)(empty)
         else:
-            assert np.isfinite(flat(jitted(name)(X[:0]))).all()
+            result = jitted(name)(empty)
+            assert_types(name, result, jnp.float16)
+            assert np.isfinite(flat(result)).all() == (name not in WITHOUT_INFORMATION_WHEN_EMPTY)
 
     def test_lowers_for_accelerators(self, name):
         assert_lowers(jitted(name))

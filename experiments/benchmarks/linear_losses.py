@@ -1,6 +1,7 @@
 """What do the chunked losses save? Value and gradients at GPT-2's vocabulary, beside optax."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +69,7 @@ def cross_entropy() -> None:
     report("cross-entropy", contenders)
 
 
-def each_token(name: str, **options: float) -> None:
+def each_token(name: str = "each token", **options: float) -> None:
     """An objective that is no mean of the tokens' losses."""
 
     def by_optax(features: Array, kernel: Array, labels: Array) -> Array:
@@ -87,6 +88,10 @@ def each_token(name: str, **options: float) -> None:
     report(name, {"jaxconcepts": (orders(ours), args), "optax": (orders(by_optax), args)})
 
 
+def cap_and_z_loss() -> None:
+    each_token("cap and z-loss", soft_cap=30.0, z_loss=1e-4)
+
+
 def distillation() -> None:
     args = *layer(1), *layer(0)
     contenders = {
@@ -97,7 +102,5 @@ def distillation() -> None:
 
 
 if __name__ == "__main__":
-    cross_entropy()
-    each_token("each token")
-    each_token("cap and z-loss", soft_cap=30.0, z_loss=1e-4)
-    distillation()
+    for part in sys.argv[1:] or ["cross_entropy", "each_token", "cap_and_z_loss", "distillation"]:
+        globals()[part]()

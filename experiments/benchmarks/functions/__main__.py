@@ -62,6 +62,8 @@ def row(name: str, small: Case, large: Case) -> list[str]:
 
 
 def main(prefixes: tuple[str, ...]) -> None:
+    # JAX hands all but the smallest programs to another thread, which takes longer than they do.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     for module in formulas, networks:
         if prefixes and not any(own.split(".")[0] in module.MODULES for own in prefixes):
