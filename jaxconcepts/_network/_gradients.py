@@ -111,13 +111,7 @@ class LayerGradients:
     """Of the devices that the one example spans, if it is a whole batch."""
 
     def formed(self) -> LeafGradients:
-        def of_use(use: OuterProducts) -> Array:
-            if not is_index(use.left):
-                return jnp.einsum("ekb...i,ekb...o->ekbio", use.left, use.right)
-            return jax.vmap(jax.vmap(jax.vmap(self.table), (None, 0)))(use.left[:, 0], use.right)
-
-        matrices = functools.reduce(jnp.add, map(of_use, self.uses))
-        return LeafGradients(whole_of(_each(self._layout.from_matrices)(matrices), self.axis_name))
+        return LeafGradients(_each(self._layout.from_matrices)(jnp.moveaxis(self._matrices(), 3, 1)))
 
     def compact(self) -> "Gradients":
         return self if not self.whole_batch and prefers_gram(self.layer) else self.formed()
@@ -139,7 +133,9 @@ class LayerGradients:
 
     def squares(self) -> Array:
         if (rows := self._disjoint_rows()) is None:
-            return self.formed().squares()
+            matrices = self._matrices()  # Summed flat, the squares need no copy.
+            squares = jnp.sum(matrices.reshape(len(matrices), -1, math.prod(matrices.shape[3:])) ** 2, 0)
+            return self._layout.from_matrices(squares.reshape(matrices.shape[1:]).sum(2))
         left, right = rows
         if is_index(left):
             matrices = jax.vmap(self.table, 1)(left[:, 0], jnp.sum(right**2, 1))
@@ -187,6 +183,19 @@ class LayerGradients:
     @property
     def _layout(self) -> Layout:
         return self.layer.layout
+
+    def _matrices(self) -> Array:
+        """As `(E, blocks, inputs, K, outputs)`, the order in which one product gives all directions."""
+
+        def of_use(use: OuterProducts) -> Array:
+            left, right = use[:2] if self.whole_batch else use.flat()
+            if left.shape[2] == 1 and not is_index(left):  # XLA would copy both sides around an idle axis.
+                return jnp.einsum("ek...i,ek...o->eiko", left[:, :, 0], right[:, :, 0])[:, None]
+            if not is_index(left):
+                return jnp.einsum("ekb...i,ekb...o->ebiko", left, right)
+            return jax.vmap(jax.vmap(jax.vmap(self.table), (None, 0), 2))(left[:, 0], right)
+
+        return whole_of(functools.reduce(jnp.add, map(of_use, self.uses)), self.axis_name)
 
     def _disjoint_rows(self) -> tuple[Array, Array] | None:
         """Rows whose outer products share no entry, so that they can be squared before they are added."""

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxconcepts._core import Array, on_cpu
-from jaxconcepts._network._cpu_forms import CPU_FORMS
+from jaxconcepts._network._cpu_forms import cpu_form_of
 
 
 def is_ragged_dot(eqn: JaxprEqn) -> bool:
@@ -58,4 +58,4 @@ def rewrite_of(eqn: JaxprEqn) -> Callable[..., Array] | None:
     if eqn.primitive is lax.gather_p and eqn.params["mode"] is lax.GatherScatterMode.PROMISE_IN_BOUNDS:
         table: Any = eqn.invars[0].aval
         return _gather if jnp.issubdtype(table.dtype, jnp.floating) else None
-    return CPU_FORMS.get(eqn.primitive) if on_cpu() else None
+    return cpu_form_of(eqn) if on_cpu() else None

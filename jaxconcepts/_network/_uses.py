@@ -14,6 +14,7 @@ from jaxconcepts._core import Array, Shape
 from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout
 from jaxconcepts._network._rewrites import by_group, is_ragged_dot
 from jaxconcepts._network._views import Axis, StridedRun, View, regroup
+from jaxconcepts._network._windows import Window, patches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,29 +142,14 @@ def _convolution(eqn: JaxprEqn, view: View) -> Use | None:
         return None
     groups, outputs = grouped
     result: Any = eqn.outvars[0].aval
-
-    def patches(image: Array) -> Array:
-        """`(images, *positions, *window, channels)`, by slices: a convolution that copies is slower."""
-        image = image.transpose(image_spec[0], *image_spec[2:], image_spec[1])
-        gaps = [
-            (*pads, step - 1) for pads, step in zip(params["padding"], params["lhs_dilation"], strict=True)
-        ]
-        image = jax.lax.pad(image, jnp.zeros((), image.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
-        for axis, runs in enumerate(window):
-            stride, dilation = params["window_strides"][axis], params["rhs_dilation"][axis]
-            span = (result.shape[result_spec[2 + axis]] - 1) * stride + 1
-            starts = range(0, _count(runs) * dilation, dilation)
-            shifted = [jax.lax.slice_in_dim(image, start, start + span, stride, 1 + axis) for start in starts]
-            image = jnp.stack(shifted, axis=-2)
-        return image
-
+    windows = Window.of_convolution(list(map(_count, window)), params)
     return Use(
         "convolution",
         view,
         _roles([groups], [channels, *window], [outputs]),
         [*[None] * (1 + len(window)), *window, groups + channels],
         [groups + outputs if axis == result_spec[1] else None for axis in range(result.ndim)],
-        patches,
+        lambda image: patches(image.transpose(image_spec[0], *image_spec[2:], image_spec[1]), windows),
     )
 
 

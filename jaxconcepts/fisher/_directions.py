@@ -55,8 +55,8 @@ class Directions:
     are_random: ClassVar[bool] = False
     """Independent draws of mean zero leave no cross terms on average, so a batch may serve as one example."""
 
-    def count(self, shapes: Sequence[Shape]) -> int:
-        """For each example, given the shapes of its heads' outputs."""
+    def count(self, likelihoods: Sequence[Any], shapes: Sequence[Shape]) -> int:
+        """For each example, given its heads' likelihoods and the shapes of their outputs."""
         raise NotImplementedError
 
     def __call__(self, heads: Sequence[HeadPart], index: Array) -> Outputs:
@@ -72,27 +72,33 @@ class Directions:
             along = jnp.asarray(sum(jnp.sum(each, axis=tuple(range(1, each.ndim))) for each in terms))
             return tuple(direction * align(along, direction.ndim) for direction in directions)
 
-        return sum_over_steps(project, self.count([head.outputs.shape[1:] for head in heads]))
+        shapes = [head.outputs.shape[1:] for head in heads]
+        return sum_over_steps(project, self.count([head.likelihood for head in heads], shapes))
 
 
 class Exact(Directions):
     """The columns of a square root of the likelihood's Fisher, one head after the other."""
 
-    def count(self, shapes: Sequence[Shape]) -> int:
+    def count(self, likelihoods: Sequence[Any], shapes: Sequence[Shape]) -> int:
         if (count := sum(map(math.prod, shapes))) > MAX_EXACT_OUTPUTS:
             raise ValueError(
                 "kind='exact' takes a backward pass for each output of an example, at most "
                 f"{MAX_EXACT_OUTPUTS:,}, and the model has {count:,}; use kind='sampled' with a key, or "
                 "`fisher.operator`"
             )
-        return count
+        return sum(map(math.prod, map(_columns, likelihoods, shapes)))
 
     def __call__(self, heads: Sequence[HeadPart], index: Array) -> Outputs:
-        units = unit_vectors([head.outputs for head in heads], index)
-        return tuple(
-            head.root_weighted(fisher_sqrt_matvec_of(head.likelihood, head.outputs, unit))
-            for head, unit in zip(heads, units, strict=True)
-        )
+        def column(head: HeadPart, unit: Array) -> Array:
+            if unit.shape != head.outputs.shape:
+                unit = head.likelihood.past_null_direction(head.outputs, unit)
+            return head.root_weighted(fisher_sqrt_matvec_of(head.likelihood, head.outputs, unit))
+
+        likes = [
+            jnp.zeros_like(outputs, shape=(len(outputs), *_columns(likelihood, outputs.shape[1:])))
+            for likelihood, _, _, outputs in heads
+        ]
+        return tuple(map(column, heads, unit_vectors(likes, index)))
 
     def product(self, heads: Sequence[HeadPart], tangents: Outputs) -> Outputs:
         return tuple(
@@ -104,7 +110,7 @@ class Exact(Directions):
 class Empirical(Directions):
     """Each head's gradient at its targets."""
 
-    def count(self, shapes: Sequence[Shape]) -> int:
+    def count(self, likelihoods: Sequence[Any], shapes: Sequence[Shape]) -> int:
         return len(shapes)
 
     def __call__(self, heads: Sequence[HeadPart], index: Array) -> Outputs:
@@ -119,7 +125,7 @@ class Sampled(Directions):
     num_samples: int = 1
     are_random = True
 
-    def count(self, shapes: Sequence[Shape]) -> int:
+    def count(self, likelihoods: Sequence[Any], shapes: Sequence[Shape]) -> int:
         return self.num_samples
 
     def __call__(self, heads: Sequence[HeadPart], index: Array) -> Outputs:
@@ -157,6 +163,13 @@ class Probed(Sampled):
             return jax.random.rademacher(key, own.outputs.shape, own.outputs.dtype)
 
         return fisher_sqrt_matvec_of(head.likelihood, head.outputs, self._each_example(head, index, signs))
+
+
+def _columns(likelihood: Any, shape: Shape) -> Shape:
+    """The shape of an example's outputs, less one in each observation whose Fisher is always singular."""
+    # Not inherited, since a subclass may have a square root of its own.
+    is_singular = "past_null_direction" in vars(type(likelihood)) and shape and shape[-1] > 1
+    return (*shape[:-1], shape[-1] - 1) if is_singular else shape
 
 
 def directions_of(kind: str, num_samples: int = 1) -> Directions:

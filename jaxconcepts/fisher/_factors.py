@@ -4,7 +4,6 @@ In the einsums `e` counts examples, `k` directions, `b` blocks, `...` rows, and 
 """
 
 import functools
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -138,7 +137,9 @@ def _by_block(rows: Array) -> Array:
 def _moments(left: Array, right: Array, max_factor: int) -> Array:
     if left.shape[-1] > max_factor:
         return jnp.einsum("ekb...i->bi", left * right)
-    if math.prod(left.shape[3:-1]) >= 4 * left.shape[-1]:
-        # With many rows, a product for each example spares XLA one large transposition.
-        return jnp.einsum("ekb...i,ekb...j->ekbij", left, right).sum((0, 1))
+    if len(left) > 1:  # One axis of rows spares XLA a transposition. A whole batch's may be sharded apart.
+        left, right = (
+            jnp.moveaxis(side, 2, 0).reshape(side.shape[2], -1, side.shape[-1]) for side in (left, right)
+        )
+        return jnp.einsum("bri,brj->bij", left, right)
     return jnp.einsum("ekb...i,ekb...j->bij", left, right)

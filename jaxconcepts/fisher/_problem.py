@@ -41,7 +41,7 @@ class TracedTerm:
             found = directions(self.heads(observations, outputs), index)
             return tuple(direction.astype(own.dtype) for direction, own in zip(found, outputs, strict=True))
 
-        return Seeds(directions.count(self.model.shapes), cotangents, self.observations)
+        return Seeds(directions.count(self.likelihoods, self.model.shapes), cotangents, self.observations)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -105,7 +105,7 @@ def _over_rows(
 
 
 def _num_rows(problem: Problem, term: TracedTerm) -> int:
-    return term.model.size * _num_devices(problem.axis_name) * problem.directions.count(term.model.shapes)
+    return term.model.size * _num_devices(problem.axis_name) * term.seeds(problem.directions).count
 
 
 def _num_devices(axis_name: AxisName) -> int:

@@ -25,7 +25,7 @@ from jaxconcepts.fisher.estimators import Directions, HeadPart, Problem, TracedT
 class LossGradient(Directions):
     """The gradient of an example's summed, weighted loss in its outputs."""
 
-    def count(self, shapes: Sequence[Shape]) -> int:
+    def count(self, likelihoods: Sequence[Any], shapes: Sequence[Shape]) -> int:
         return 1
 
     def __call__(self, heads: Sequence[HeadPart], index: Array) -> Outputs:

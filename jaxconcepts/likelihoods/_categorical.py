@@ -49,6 +49,15 @@ class Categorical(Family):
         p, log_p, vector = _operands(outputs, vector)
         return simplex.balanced(p, jnp.exp(log_p / 2) * vector)  # S = diag(√p) − p √pᵀ
 
+    def past_null_direction(self, outputs: Array, vector: Array) -> Array:
+        """From C − 1 coordinates to C, so that `S` of the C − 1 unit vectors is a square root too.
+
+        It is the reflection that takes the last axis to `√p`, less the part along `√p`, which `S` removes.
+        """
+        roots = jnp.exp(simplex.softmax(_shift(outputs).logits)[1] / 2)
+        last = -jnp.sum(roots[..., :-1] * vector, -1, keepdims=True) / (1 + roots[..., -1:])
+        return jnp.concatenate([vector, last], -1)
+
 
 def categorical() -> Categorical:
     """One of C classes, from logits of shape `(..., C)`.

@@ -48,6 +48,12 @@ def test_weighted_sequences_with_spoilt_padding(structure, kind):
     matrix = getattr(jc.fisher, structure)(mlp, CATEGORICAL, params, batch, kind=kind, chunk_size=3)
     assert_faithful(structure, matrix, truth, params)
     assert_close(matrix.num_observations, weights.sum())
+    if structure == "kfac":  # The output factor is the bias's matrix, with each position on its own.
+        own = labels.ravel() if kind == "empirical" else None
+        bias, hidden, _ = blocks(params)
+        outputs = categorical_fisher(mlp, params, inputs.reshape(14, 4), weights.ravel(), own)[bias]
+        moments = np.einsum("e,eri,erj->ij", weights.mean(1), inputs, inputs) / weights.sum()
+        assert_close(matrix.to_dense()[hidden], np.kron(moments, outputs))
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)

@@ -30,7 +30,9 @@ def normalised(params, ids, axis_name):
 
 def estimate(structure, kind):
     def run(model, params, batch, axis_name):
-        options = {"kind": kind, "key": jax.random.key(0), "chunk_size": 8, "axis_name": axis_name}
+        # Under `shard_map` the chunks are cut from a device's own 8 examples.
+        size = 8 if axis_name is None else 3
+        options = {"kind": kind, "key": jax.random.key(0), "chunk_size": size, "axis_name": axis_name}
         matrix = getattr(jc.fisher, structure)(model, CATEGORICAL, params, batch, **options)
         return matrix.solve(params, damping=0.5), matrix.num_observations[None] / 100
 

@@ -1,0 +1,118 @@
+"""Networks in PyTorch, each with a twin in JAX that has the same weights and keeps its channels last."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import AvgPool2d, Conv1d, Conv2d, Flatten, Linear, MaxPool2d
+
+Shape = tuple[int, ...]
+
+NETWORKS: dict[str, tuple[Shape, Callable[[], list[nn.Module]]]] = {
+    "MLP": ((512, 784), lambda: [Linear(784, 256), Linear(256, 128), Linear(128, 10)]),
+    "narrow MLP, 50 classes": ((256, 64), lambda: [*(Linear(64, 64) for _ in range(5)), Linear(64, 50)]),
+    "3×3, pooled": (
+        (128, 1, 28, 28),
+        lambda: [
+            *(Conv2d(1, 16, 3, padding=1), MaxPool2d(2), Conv2d(16, 32, 3, padding=1), MaxPool2d(2)),
+            *(Flatten(), Linear(1568, 10)),
+        ],
+    ),
+    "3×3, strided": (
+        (128, 1, 28, 28),
+        lambda: [Conv2d(1, 16, 3, 2), Conv2d(16, 32, 3, 2), Flatten(), Linear(1152, 10)],
+    ),
+    "5×5, few channels": (
+        (128, 1, 28, 28),
+        lambda: [
+            *(Conv2d(1, 6, 5, padding=2), AvgPool2d(2), Conv2d(6, 16, 5), AvgPool2d(2)),
+            *(Flatten(), Linear(400, 120), Linear(120, 10)),
+        ],
+    ),
+    "1×1 bottleneck": (
+        (64, 3, 32, 32),
+        lambda: [
+            *(Conv2d(3, 64, 4, 4), Conv2d(64, 16, 1), Conv2d(16, 16, 3, padding=1), Conv2d(16, 64, 1)),
+            *(AvgPool2d(8), Flatten(), Linear(64, 10)),
+        ],
+    ),
+    "depthwise": (
+        (64, 3, 32, 32),
+        lambda: [
+            *(Conv2d(3, 32, 3, 2, 1), Conv2d(32, 32, 3, padding=1, groups=32), Conv2d(32, 48, 1)),
+            *(Conv2d(48, 48, 3, 2, 1, groups=48), AvgPool2d(4), Flatten(), Linear(192, 10)),
+        ],
+    ),
+    "1-D": (
+        (64, 4, 256),
+        lambda: [Conv1d(4, 32, 7, 2), Conv1d(32, 32, 5), Conv1d(32, 48, 5, 3), Flatten(), Linear(1872, 6)],
+    ),
+    "wide, small images": (
+        (32, 3, 16, 16),
+        lambda: [
+            *(Conv2d(3, 64, 3, padding=1), MaxPool2d(3, 2, 1), Conv2d(64, 128, 3, 2, 1)),
+            *(Conv2d(128, 128, 3, padding=1), AvgPool2d(4), Flatten(), Linear(128, 10)),
+        ],
+    ),
+}
+"""A batch's shape in PyTorch, and the layers. A ReLU follows each that has weights, but the last."""
+
+
+class Twins(NamedTuple):
+    model: Callable[..., jax.Array]
+    params: dict[int, tuple[jax.Array, jax.Array]]
+    batch: tuple[jax.Array, jax.Array]
+    module: nn.Sequential
+    tensors: tuple[torch.Tensor, torch.Tensor]
+
+
+def twins(name: str, examples: int | None = None) -> Twins:
+    torch.manual_seed(0)
+    shape, layers = NETWORKS[name]
+    layers_with_relus = ([layer, nn.ReLU()] if hasattr(layer, "weight") else [layer] for layer in layers())
+    module = nn.Sequential(*[layer for pair in layers_with_relus for layer in pair][:-1])
+    images = torch.randn(examples or shape[0], *shape[1:])
+    labels = torch.randint(module[-1].out_features, (len(images),))
+
+    def model(params: Any, x: jax.Array) -> jax.Array:
+        for index, layer in enumerate(module):
+            x = _apply(layer, params.get(index), x)
+        return x
+
+    params = {
+        index: _weights(layer, module[: max(index - 1, 0)](images[:1]).shape[1:])
+        for index, layer in enumerate(module)
+        if hasattr(layer, "weight")
+    }
+    batch = jnp.array(np.moveaxis(images.numpy(), 1, -1)), jnp.array(labels.numpy())
+    return Twins(model, params, batch, module, (images, labels))
+
+
+def _weights(layer: Any, before_flattening: Shape) -> tuple[jax.Array, jax.Array]:
+    weight, bias = (jnp.array(parameter.detach().numpy()) for parameter in layer.parameters())
+    if weight.ndim > 2:
+        return weight.transpose(*range(2, weight.ndim), 1, 0), bias
+    weight = weight.reshape(len(weight), *before_flattening) if len(before_flattening) > 1 else weight
+    return jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1).T, bias
+
+
+def _apply(layer: Any, params: Any, x: jax.Array) -> jax.Array:
+    match layer:
+        case Linear():
+            return x @ params[0] + params[1]
+        case Conv1d() | Conv2d():
+            axes = ("NHWC", "HWIO", "NHWC") if x.ndim == 4 else ("NWC", "WIO", "NWC")
+            padding = [(pad, pad) for pad in layer.padding]
+            options = {"dimension_numbers": axes, "feature_group_count": layer.groups}
+            return jax.lax.conv_general_dilated(x, params[0], layer.stride, padding, **options) + params[1]
+        case MaxPool2d() | AvgPool2d():
+            pool = flax.linen.max_pool if isinstance(layer, MaxPool2d) else flax.linen.avg_pool
+            return pool(x, (layer.kernel_size,) * 2, (layer.stride,) * 2, [(layer.padding,) * 2] * 2)
+        case Flatten():
+            return x.reshape(len(x), -1)
+    return jax.nn.relu(x)
