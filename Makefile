@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
-BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers optimizers stability
+BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers gradients optimizers stability
 
 .PHONY: demo test lint docs experiments distilgpt2 bench accelerator
 

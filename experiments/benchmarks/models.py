@@ -33,20 +33,6 @@ def mlp(layers: Layers, x: jax.Array) -> jax.Array:
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
 
-def cnn_layers() -> Layers:
-    return random_layers((3, 3, 1, 16), (3, 3, 16, 32), (7 * 7 * 32, 10))
-
-
-def cnn(layers: Layers, x: jax.Array) -> jax.Array:
-    """Two 3×3 convolutions on 28×28 images, each with a ReLU and 2×2 max pooling, then a dense layer."""
-    for layer in layers[:-1]:
-        x = jax.lax.conv_general_dilated(
-            x, layer["w"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-        x = nn.max_pool(jax.nn.relu(x + layer["b"]), (2, 2), (2, 2))
-    return x.reshape(len(x), -1) @ layers[-1]["w"] + layers[-1]["b"]
-
-
 class Transformer(nn.Module):
     """A causal language model with a tied embedding."""
 

@@ -31,6 +31,22 @@ def work_in_turns(calls: Sequence[Callable[[], Any]], seconds: float = 0.1) -> l
     return list(map(statistics.median, zip(*times, strict=True)))
 
 
+def speed_ups(
+    function: Callable[..., Any], args: Sequence[Any], peers: Mapping[str, Callable[[], Any]], rounds: int = 7
+) -> str:
+    """A report on the function, jitted and bare, beside the fastest peer.
+
+    Each runs in a block of its own and shows its best, since PyTorch's idle threads slow whatever follows.
+    """
+    jitted = jax.jit(function)
+    first = _seconds(lambda: jitted(*args))
+    calls = {**peers, "jitted": lambda: jitted(*args), "bare": lambda: function(*args)}
+    seconds = {name: min(_seconds(call) for _ in range(rounds + 1)) for name, call in calls.items()}
+    times = ", ".join(f"{name} {1e3 * own:.1f} ms" for name, own in seconds.items())
+    ratios = (f"{min(map(seconds.get, peers)) / seconds[name]:.1f} {name}" for name in ("jitted", "bare"))
+    return f"{' and '.join(ratios)} ({times}, first call {first:.1f} s)"
+
+
 def _seconds(call: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
     start = clock()
     jax.block_until_ready(call())

@@ -65,10 +65,10 @@ NETWORKS: dict[str, tuple[Shape, Callable[[], list[nn.Module]]]] = {
 
 class Twins(NamedTuple):
     model: Callable[..., jax.Array]
-    params: dict[int, tuple[jax.Array, jax.Array]]
-    batch: tuple[jax.Array, jax.Array]
-    module: nn.Sequential
-    tensors: tuple[torch.Tensor, torch.Tensor]
+    params: Any
+    batch: tuple[jax.Array, ...]
+    module: Any
+    tensors: tuple[torch.Tensor, ...]
 
 
 def twins(name: str, examples: int | None = None) -> Twins:
@@ -116,3 +116,46 @@ def _apply(layer: Any, params: Any, x: jax.Array) -> jax.Array:
         case Flatten():
             return x.reshape(len(x), -1)
     return jax.nn.relu(x)
+
+
+class Transformer(nn.Module):
+    """A causal language model of two blocks, with four heads and an untied output layer."""
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.embedding, self.output = nn.Embedding(vocabulary, width), Linear(width, vocabulary)
+        sizes = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
+        self.blocks = nn.ModuleList(nn.ModuleList(Linear(*size) for size in sizes) for _ in range(2))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens)
+        for project, mix, widen, narrow in self.blocks:
+            heads = project(nn.functional.layer_norm(x, x.shape[-1:])).unflatten(-1, (3, 4, -1))
+            attended = nn.functional.scaled_dot_product_attention(
+                *heads.permute(2, 0, 3, 1, 4), is_causal=True
+            )
+            x = x + mix(attended.transpose(1, 2).flatten(2))
+            x = x + narrow(widen(nn.functional.layer_norm(x, x.shape[-1:])).relu())
+        return self.output(x)
+
+
+def transformers(examples: int = 32) -> Twins:
+    """Of width 128, on 64 tokens from a vocabulary of 1,000."""
+
+    def model(params: Any, tokens: jax.Array) -> jax.Array:
+        def linear(name: str, x: jax.Array) -> jax.Array:
+            return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+        x = params["embedding.weight"][tokens]
+        for block in ("blocks.0", "blocks.1"):
+            heads = linear(f"{block}.0", jax.nn.standardize(x)).reshape(*tokens.shape, 3, 4, -1)
+            attended = jax.nn.dot_product_attention(*jnp.moveaxis(heads, 2, 0), is_causal=True)
+            x += linear(f"{block}.1", attended.reshape(x.shape))
+            x += linear(f"{block}.3", jax.nn.relu(linear(f"{block}.2", jax.nn.standardize(x))))
+        return linear("output", x)
+
+    torch.manual_seed(0)
+    module, tensors = Transformer(1000, 128), tuple(torch.randint(1000, (2, examples, 64)))
+    params = {name: jnp.array(weight.detach().numpy()) for name, weight in module.named_parameters()}
+    params = {name: leaf if name == "embedding.weight" else leaf.T for name, leaf in params.items()}
+    return Twins(model, params, tuple(jnp.array(part.numpy()) for part in tensors), module, tensors)
