@@ -100,9 +100,8 @@ def variances(name: str, pair: Twins) -> None:
         jc.fisher.kfac(model, CATEGORICAL, params, batch).decomposed(), params, 1.0
     )
     peers = {"laplace-torch": lambda: theirs(tensors[0])}
-    print(
-        f"{name}, variances: {speed_ups(lambda own, x: own.predict(model, x), (posterior, batch[0]), peers, 2)}"
-    )
+    report = speed_ups(lambda posterior, x: posterior.predict(model, x), (posterior, batch[0]), peers, 2)
+    print(f"{name}, variances: {report}")
 
 
 def agreement_with_laplace_torch() -> None:
@@ -122,18 +121,19 @@ def agreement_with_laplace_torch() -> None:
         params = [parameter.detach().numpy() for parameter in module.parameters()]
         matrix = getattr(jc.fisher, structure)(model, CATEGORICAL, params, (x.numpy(), None))
         got = jc.inference.laplace(matrix, params, 1.0).predict(model, x.numpy())[1]
-        print(
-            f"{structure}: variances differ from laplace-torch's by at most {np.abs(got / want - 1).max():.0e}"
-        )
+        print(f"{structure}: variances differ from laplace-torch's by {np.abs(got / want - 1).max():.0e}")
 
 
 def large_head() -> None:
     features, kernel = jax.random.normal(KEY, (256, 512)), jax.random.normal(KEY, (512, 1000)) / 23
-    arguments = jax.numpy.matmul, CATEGORICAL, kernel, (features, None)
-    posterior = jc.inference.posterior(*arguments, prior_precision=1.0)
-    predict = jax.jit(lambda posterior, x: posterior.predict(jax.numpy.matmul, x))
-    calls = {size: functools.partial(predict, posterior, features[:size]) for size in (1, 256)}
-    for size, seconds in take_turns({str(size): call for size, call in calls.items()}, 5).items():
+
+    def model(kernel: jax.Array, features: jax.Array) -> jax.Array:
+        return features @ kernel
+
+    posterior = jc.inference.posterior(model, CATEGORICAL, kernel, (features, None), prior_precision=1.0)
+    predict = jax.jit(lambda posterior, x: posterior.predict(model, x))
+    calls = {str(size): functools.partial(predict, posterior, features[:size]) for size in (1, 256)}
+    for size, seconds in take_turns(calls, 5).items():
         print(f"variances through a 512 × 1,000 head, {size} inputs: {1e3 * seconds:.0f} ms")
 
 
@@ -155,9 +155,7 @@ def growth(name: str, size: int) -> None:
         calls = {"small": functools.partial(compiled, small), "large": functools.partial(compiled, batch)}
         seconds = take_turns(calls, 3)
         memory = " and ".join(f"{working_memory(compiled, own) / 1e6:.0f}" for own in (small, batch))
-        print(
-            f"{name}, {title} at ten times {size}: {seconds['large'] / seconds['small']:.1f} times, {memory} MB"
-        )
+        print(f"{title} at 10 × {size}: {seconds['large'] / seconds['small']:.1f} times, {memory} MB")
 
 
 def main(parts: list[str]) -> None:
