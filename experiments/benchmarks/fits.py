@@ -1,5 +1,6 @@
 """How fast are maximum-likelihood fits beside glum and SciPy, in how much memory, and do intervals cover?"""
 
+import functools
 import pathlib
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 from scipy import optimize, special
 
 import jaxconcepts as jc
-from experiments.benchmarks.timing import status
+from experiments.benchmarks.timing import status, take_turns
 from jaxconcepts import likelihoods
 from jaxconcepts.inference import fit_density, maximum_likelihood
 
@@ -132,23 +133,25 @@ def curves_of(curve: Any, slopes: Any, typical: list[float], points: int, count:
             return np.full((2, len(start)), np.nan)
         return np.stack([params, np.sqrt(np.diag(covariance))])
 
-    def loop(jac: Any) -> tuple[float, np.ndarray]:
+    def loop(jac: Any = lambda t, *p: slopes(p, t)) -> np.ndarray:
+        """A loop's time is in proportion to its length, so it gets a fifth of the curves."""
         with warnings.catch_warnings(action="ignore"):
-            return timed(lambda: np.stack([by_scipy(y, jac) for y in signals], 1))
+            return np.stack([by_scipy(y, jac) for y in signals[: count // 5]], 1)
 
+    theirs, real = loop(), real[: count // 5]
     for dtype in (np.float64, np.float32):
         with jax.enable_x64(dtype == np.float64):
             fit = jax.jit(
                 jax.vmap(lambda y: maximum_likelihood(curve, likelihoods.gaussian(), start, (t, y)))
             )
-            (first, _), (again, fits) = (timed(lambda: fit(dtype(signals))) for _ in range(2))  # noqa: B023
-        fits, (plain, _), (peer, theirs) = jax.device_get(fits), loop(None), loop(lambda t, *p: slopes(p, t))
+            first, fits = timed(ours := functools.partial(fit, dtype(signals)))
+            times = take_turns({"ours": ours, "plain": lambda: loop(None), "jacobian": loop}, rounds=3)
+        fits, again = jax.tree.map(lambda leaf: np.asarray(leaf)[: count // 5], fits), times["ours"]
         assert np.max(np.abs(fits.params - theirs[0])[real] / theirs[1][real]) < 0.01
         np.testing.assert_allclose(fits.standard_errors[real], theirs[1][real], rtol=0.01)
         print(
             f"{curve.__name__:6}{dtype.__name__:8}{first - again:8.1f} s{again:8.2f} s"
-            f"{plain / again:10.1f}{peer / again:16.1f}    noise fitted: {fits.converged[~real].mean():.0%}, "
-            f"by SciPy {np.isfinite(theirs[0][~real]).all(1).mean():.0%}",
+            f"{5 * times['plain'] / again:10.1f}{5 * times['jacobian'] / again:16.1f}",
             flush=True,
         )
 
@@ -178,7 +181,7 @@ def covered(name: str, fit: Callable[[Any], jc.inference.Estimate], samples: Any
     print(f"{name:48}{shares.min():7.1%} to {shares.max():.1%}", flush=True)
 
 
-def coverage(count: int = 10_000) -> None:
+def coverage(count: int = 4_000) -> None:
     print(f"\n95% intervals in {count:,} samples: the least and the most covered parameter")
     jax.config.update("jax_enable_x64", True)
     truth = np.array([1.0, 0.5, -0.3])

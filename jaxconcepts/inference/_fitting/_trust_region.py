@@ -17,6 +17,8 @@ _LAP = 8
 """Accepted steps between two looks at the pace: enough for the radius to go through a few cycles."""
 _LONGEST_SEARCH = 10_000
 """The pace of NIST's slowest fit, Bennett5, is 26 times what would do for so many steps."""
+_WIDEST_PLATEAU = 710
+"""A step on an exponential's tail changes it by a factor of e, and float64 holds no more of those."""
 
 
 class Pace(NamedTuple):
@@ -27,6 +29,8 @@ class Pace(NamedTuple):
     """At the start of this lap."""
     fall: Any
     """That of the last lap if it was too slow, or else −1."""
+    level: Any
+    """The accepted steps since a lap last fell by more than rounding."""
     stalled: Any
 
 
@@ -105,7 +109,7 @@ def minimize(problem: TotalLoss, start: Any, box: Box, max_steps: int, tolerance
         stretch=xp.ones_like(size),
         least=point.decrement,
         idle=zero,
-        pace=Pace(zero, point.loss, -xp.ones_like(point.loss), xp.zeros((), bool)),
+        pace=Pace(zero, point.loss, -xp.ones_like(point.loss), zero, xp.zeros((), bool)),
         steps=zero,
         converged=xp.zeros((), bool),
         done=~is_usable(point),
@@ -124,7 +128,9 @@ def _paced(pace: Pace, point: LocalModel, steps: int) -> Pace:
     fall = pace.loss - point.loss
     # A fall within rounding tells no pace, and a search may yet cross such a plateau, as in NIST's MGH17.
     slow = (fall > point.loss_noise) & (fall * (steps / _LAP) < point.decrement**2 / 2)
-    lapped = Pace(accepted, point.loss, xp.where(slow, fall, -1), slow & (fall <= pace.fall))
+    level = xp.where(fall > point.loss_noise, 0, pace.level + _LAP).astype(np.int32)
+    stalled = (slow & (fall <= pace.fall)) | (level > _WIDEST_PLATEAU)
+    lapped = Pace(accepted, point.loss, xp.where(slow, fall, -1), level, stalled)
     return choose(accepted % _LAP == 0, lapped, pace._replace(accepted=accepted))
 
 
