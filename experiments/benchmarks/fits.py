@@ -147,7 +147,8 @@ def curves_of(curve: Any, slopes: Any, typical: list[float], points: int, count:
             first, fits = timed(ours := functools.partial(fit, dtype(signals)))
             times = take_turns({"ours": ours, "plain": lambda: loop(None), "jacobian": loop}, rounds=3)
         fits, again = jax.tree.map(lambda leaf: np.asarray(leaf)[: count // 5], fits), times["ours"]
-        assert np.max(np.abs(fits.params - theirs[0])[real] / theirs[1][real]) < 0.01
+        gaps = np.abs(np.abs(fits.params) - np.abs(theirs[0]))  # A width may take either sign.
+        assert np.max(gaps[real] / theirs[1][real]) < 0.01
         np.testing.assert_allclose(fits.standard_errors[real], theirs[1][real], rtol=0.01)
         print(
             f"{curve.__name__:6}{dtype.__name__:8}{first - again:8.1f} s{again:8.2f} s"

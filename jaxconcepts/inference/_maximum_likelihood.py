@@ -230,10 +230,10 @@ def _is_list(node: Any) -> bool:
 
 
 def _is_at_hand(leaf: Any) -> bool:
-    """Whether it is neither traced nor spread over devices."""
-    return not isinstance(leaf, jax.Array) or isinstance(
-        getattr(leaf, "sharding", None), jax.sharding.SingleDeviceSharding
-    )
+    """Whether it is neither traced nor on a mesh."""
+    if not isinstance(leaf, jax.Array):
+        return True
+    return hasattr(leaf, "sharding") and not hasattr(leaf.sharding, "mesh") and len(leaf.devices()) == 1
 
 
 def _of_term(name: Any, value: Any) -> Any:

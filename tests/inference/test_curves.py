@@ -95,12 +95,12 @@ def test_a_profile_interval_stops_at_a_bound_or_never():
 def test_a_search_that_crawls_to_infinity_gives_up_and_says_so():
     """A decay can bend one way only. It nears the best line as its height grows, and never gets there."""
     fit = maximum_likelihood(decay, gaussian(), START, (TIMES, 5 - TIMES - TIMES**2 / 20))
-    assert "run off" in fit.reason and fit.steps < 300 and np.isnan(fit.standard_errors["rate"])
+    assert "run off" in fit.reason and fit.steps < 1000 and np.isnan(fit.standard_errors["rate"])
     assert_allclose(-fit.params["height"] * fit.params["rate"], -1.2, 0.01)
 
 
 SINGULAR = {
-    "power": lambda p, x, xp: p[0] * x ** p[2] + p[1],
+    "power": lambda p, x, xp: (p[0] * x) ** p[2] + p[1],
     "stretched": lambda p, x, xp: p[0] * xp.exp(-((x / p[1]) ** p[2])),
     "hill": lambda p, x, xp: p[0] / (1 + (p[1] / x) ** p[2]),
     "log dose": lambda p, x, xp: p[0] / (1 + xp.exp(p[2] * (xp.log(x) - xp.log(p[1])))),

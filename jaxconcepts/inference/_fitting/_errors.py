@@ -172,7 +172,10 @@ def _assess(
 def _whitening(problem: TotalLoss, point: LocalModel, axes: Any) -> tuple[Any, Any]:
     """`W` with `W Wᵀ` the inverse Hessian in the basis `axes`, and whether that is positive definite."""
     xp = namespace(axes)
-    hessian = problem.sum(point.params, hessian=axes)["hessian"]["hessian"]
+    if problem.observed:  # The search has compiled this pass already.
+        hessian = problem.sum(point.params, hessian=axes)["hessian"]["hessian"]
+    else:
+        hessian = problem.sum(point.params, curvature=axes)["curvature"]
     values, vectors = eigh(hessian + xp.diag(xp.where(point.known, 0, xp.ones_like(point.values))))
     return vectors / xp.sqrt(values)[None, :], values[0] > problem.eps**0.5 * xp.minimum(values[-1], 1)
 

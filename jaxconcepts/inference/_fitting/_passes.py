@@ -134,6 +134,10 @@ class ChunkPasses:
         totals |= {"loss": _sum(losses), "loss_size": _sum(map(jnp.abs, losses))}
         return jax.tree.map(lambda total: jnp.where(jnp.any(self._live), total, 0), totals)
 
+    def curvature(self, basis: Array) -> Array:
+        """That matrix alone, which spares compiling a loss's exact value."""
+        return self.hessian(basis)["hessian"]
+
     def scores(self, axes_and_labels: tuple[Array, Array | None]) -> Array:
         """In the basis `axes`, `Σ w·s sᵀ` over the observations, or `Σ w·s` for each of the clusters."""
         axes, labels = axes_and_labels
