@@ -79,8 +79,10 @@ def twins(name: str, examples: int | None = None) -> Twins:
     images = torch.randn(examples or shape[0], *shape[1:])
     labels = torch.randint(module[-1].out_features, (len(images),))
 
+    originals = list(module)  # Some peers replace a module's layers.
+
     def model(params: Any, x: jax.Array) -> jax.Array:
-        for index, layer in enumerate(module):
+        for index, layer in enumerate(originals):
             x = _apply(layer, params.get(index), x)
         return x
 
@@ -115,7 +117,9 @@ def _apply(layer: Any, params: Any, x: jax.Array) -> jax.Array:
             return pool(x, (layer.kernel_size,) * 2, (layer.stride,) * 2, [(layer.padding,) * 2] * 2)
         case Flatten():
             return x.reshape(len(x), -1)
-    return jax.nn.relu(x)
+        case nn.ReLU():
+            return jax.nn.relu(x)
+    raise TypeError(f"{layer} has no twin")
 
 
 class Transformer(nn.Module):
