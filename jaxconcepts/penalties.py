@@ -4,6 +4,8 @@ Each takes an array or a pytree. `mask` picks the leaves that count, as in optax
 booleans for leaves, or a function of the parameters that returns one.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,7 @@ from jaxconcepts._core import (
     in_range,
     where_masked,
 )
+from jaxconcepts._core.numerics import nonzero
 
 __all__ = ["elastic_net", "ewc", "l1", "l2", "lp_norm", "prox_elastic_net", "prox_l1"]
 
@@ -75,44 +78,47 @@ def lp_norm(x: PyTree, p: ArrayLike, *, mask: Any = None) -> Array:
         >>> [float(jc.penalties.lp_norm([3, 0, -4], p)) for p in (0, 1, 2, np.inf)]
         [2.0, 7.0, 5.0, 4.0]
     """
-    order, leaves = jnp.asarray(in_range("p", p)), _penalised("x", x, mask)
-    largest = _largest(leaves)
-    special = [order == 0, order == 1, (order == jnp.inf) | (largest == 0) | ~jnp.isfinite(largest)]
-    ordinary = ~(special[0] | special[1] | special[2])
+    order, leaves = in_range("p", p), _penalised("x", x, mask)
+    peaks = (jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.lax.stop_gradient(leaves))
+    peak = functools.reduce(jnp.maximum, peaks, jnp.zeros((), jnp.float32))
+    usable = (peak > 0) & (peak < jnp.inf)
+    scale = jnp.where(usable, peak, 1)  # Powers of x itself would overflow.
 
-    # Powers of x itself would overflow. The other cases get ones, which keep NaN out of their gradients.
-    scale = jax.lax.stop_gradient(jnp.where(ordinary, largest, 1))
-    scaled = [jnp.where(ordinary, leaf / scale, 1) for leaf in leaves]
-    norm = scale * _norm_near_one(scaled, jnp.where(ordinary, order, 2))
+    def is_peak(x: Array) -> Array:
+        return usable & (jnp.abs(x) == peak)
 
-    count = _total(lambda leaf: jnp.sign(leaf) ** 2, leaves)
-    for case, value in zip(special[::-1], [largest, _total(_magnitude, leaves), count], strict=True):
-        norm = jnp.where(case, value, norm)
+    def ratio(x: Array) -> Array:
+        """`|x|/scale`, exactly 1 at a peak however the division rounds."""
+        return jnp.where(is_peak(x), 1 + (_magnitude(x) - scale) / scale, _magnitude(x) / scale)
+
+    # XLA's CPU maximum may skip a NaN, so this sum passes it on.
+    top = _total(lambda x: jnp.where(is_peak(x) | jnp.isnan(x), ratio(x), 0), leaves)
+    ties, ordinary = jax.lax.stop_gradient(top), (order > 0) & (order < math.inf)
+    exponent: Any = jnp.where(ordinary, order, 2)
+    if isinstance(order, float) and order.is_integer() and order < 64:
+        exponent = max(int(order), 1)  # Products are many times as fast as `pow`.
+
+    def power(x: Array) -> Array:
+        left_out = (x == 0) | (is_peak(x) & (ties == 1)) | ~usable
+        at_zero = jnp.where((x == 0) & (exponent == 2), x / scale, 0) ** 2  # No other power is curved there.
+        return jnp.where(left_out, at_zero, jnp.where(left_out, 1, ratio(x)) ** exponent)
+
+    norm = scale * _norm_near_one(jnp.where(ties == 1, top, 1), _total(power, leaves), ties == 1, exponent)
+    norm = jnp.where(usable, jnp.where(ordinary, norm, scale * (top / nonzero(ties))), peak + ties)
+    norm = jnp.where(order == 1, _total(_magnitude, leaves), norm)
+    norm = jnp.where(order == 0, _total(lambda leaf: jnp.sign(leaf) ** 2, leaves), norm)
     return jnp.where(jnp.isnan(order), jnp.nan, norm)
 
 
-def _norm_near_one(leaves: list[Array], p: Array) -> Array:
-    """`m·(Σ(|x|/m)ᵖ)^(1/p)` with `m = max|x|`.
+def _norm_near_one(top: Array, rest: Array, has_top: Array, p: Any) -> Array:
+    """`(topᵖ + rest)^(1/p)` at `top = 1`, or without that term.
 
-    Any `m` gives the same function, so it may be held fixed or not. If one term dominates, moving `m` with it
-    keeps that entry's small curvature from being a difference of large numbers. Otherwise moving `m` would
-    make just such a difference of its slope.
+    Where `top` dominates, it is factored out, or its small curvature would be a difference of large numbers.
+    Elsewhere that would make just such a difference of its slope.
     """
-
-    def power_sum(m: Array, moves: Array | bool) -> Array:
-        def power(x: Array) -> Array:
-            size = _magnitude(jnp.where(x == 0, 1, x))
-            ratio = jnp.where(size == m, jnp.where(moves, 1, 1 + (size - m) / m), size / m)
-            at_zero = jnp.where(p == 2, (x / m) ** 2, 0)  # The one power with finite curvature there.
-            return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1, ratio) ** p)
-
-        return _total(power, leaves)
-
-    moving = _largest(leaves)
-    fixed = jax.lax.stop_gradient(moving)
-    dominated = power_sum(fixed, False) < 2
-    m = jnp.where(dominated, moving, fixed)
-    return m * power_sum(m, dominated) ** (1 / p)
+    dominates = has_top & (rest < 1)
+    factored = top * (1 + jnp.where(dominates, rest, 0) / top**p) ** (1 / p)
+    return jnp.where(dominates, factored, nonzero(jnp.where(has_top, top**p, 0) + rest) ** (1 / p))
 
 
 @compiled("mask")
@@ -188,15 +194,3 @@ def _magnitude(x: Array) -> Array:
 
 def _total(function: Callable[[Array], Array], leaves: list[Array]) -> Array:
     return sum((jnp.sum(function(leaf)) for leaf in leaves), jnp.zeros((), jnp.float32))
-
-
-def _largest(leaves: list[Array]) -> Array:
-    """`max|x|`, its slope shared equally by ties in whichever leaves they lie."""
-    largest = jnp.zeros((), jnp.float32)
-    for leaf in jax.lax.stop_gradient(leaves):
-        largest = jnp.maximum(largest, jnp.max(jnp.abs(leaf), initial=0))
-        largest = jnp.where(jnp.isnan(leaf).any(), jnp.nan, largest)  # XLA's CPU maximum may skip a NaN.
-    ties = _total(lambda x: jnp.abs(x) == largest, leaves)
-    # Zero in value: it is there for its slope.
-    excess = _total(lambda x: jnp.where(jnp.abs(x) - largest == 0, _magnitude(x) - largest, 0), leaves)
-    return largest + excess / jnp.maximum(ties, 1)

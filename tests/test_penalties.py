@@ -47,6 +47,14 @@ def test_norm_has_exact_derivatives_at_any_scale_tie_or_zero(entries, scale, p):
         assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
 
 
+@pytest.mark.parametrize("p", [2, 2.5])
+def test_a_dominant_entry_keeps_its_tiny_curvature_with_a_fixed_order(p):
+    x = np.float32([1e-4, -2, 2e-4])
+    share = np.abs(np.float64(x)) / np.linalg.norm(np.float64(x), p)
+    want = (p - 1) / 2 * share[1] ** (p - 2) * np.sum(share[::2] ** p)
+    assert_allclose(jax.jit(jax.hessian(lambda x: lp_norm(x, p)))(x)[1, 1], want, rtol=1e-5)
+
+
 def test_long_vectors_keep_an_exact_gradient_and_their_nan():
     x = np.random.default_rng(0).normal(size=100_000).astype(np.float32)
     assert_allclose(jax.grad(lp_norm)(x, 2), x / np.linalg.norm(np.float64(x)), rtol=1e-5)

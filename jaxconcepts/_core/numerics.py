@@ -49,7 +49,13 @@ def tanh(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """`log(1 + eˣ)`. JAX's has no curvature above 17."""
-    return jnp.where(x > 0, x, 0) + jnp.log1p(_odds_of_the_rarer(x))
+    return softplus_both_ways(x)[0]
+
+
+def softplus_both_ways(x: Array) -> tuple[Array, Array]:
+    """`softplus(x)` and `softplus(−x)`, for the price of one."""
+    shared = jnp.log1p(_odds_of_the_rarer(x))
+    return jnp.where(x > 0, x, 0) + shared, jnp.where(x > 0, 0, -x) + shared
 
 
 def _odds_of_the_rarer(x: Array) -> Array:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, only_valid, option, same_shape
-from jaxconcepts._core.numerics import log, softplus, times
+from jaxconcepts._core.numerics import log, softplus_both_ways, times
 
 
 @compiled()
@@ -69,7 +69,8 @@ def sigmoid_binary_cross_entropy(
     )
 
     def loss(z: Array, y: Array) -> Array:
-        return times(weight * y, softplus(-z)) + times(1 - y, softplus(z))
+        above, below = softplus_both_ways(z)
+        return times(weight * y, below) + times(1 - y, above)
 
     return nan_unless(allowed, only_valid(loss, _is_probability(y) & ~jnp.isnan(z), z, y))
 

@@ -141,7 +141,7 @@ def curvature(params: Params, batch: Batch) -> dict[str, Case]:
             jits=False,
         ),
         "fisher.score": Case(
-            functools.partial(own.score, log_prob), jax.grad(lambda *args: -loss(*args)), args
+            functools.partial(own.score, log_prob), jax.grad(lambda *args: -len(batch[0]) * loss(*args)), args
         ),
         "fisher.per_sample_scores": Case(
             functools.partial(own.per_sample_scores, log_prob), jax.vmap(jax.grad(log_prob), (None, 0)), args
