@@ -84,9 +84,9 @@ def ekfac(params: Params, batch: Batch) -> Any:
     return list(itertools.starmap(of_layer, layer_terms(params, batch[0])))
 
 
-def product(params: Params, batch: Batch) -> Params:
+def product(params: Params, batch: Batch, vector: Params | None = None) -> Params:
     logits, push = jax.linearize(lambda params: model(params, batch[0]), params)
-    p, change = jax.nn.softmax(logits), push(params)
+    p, change = jax.nn.softmax(logits), push(vector or params)
     return jax.linear_transpose(push, params)(p * (change - jnp.sum(p * change, 1, keepdims=True)) / len(p))
 
 
@@ -114,6 +114,11 @@ def curvature(params: Params, batch: Batch) -> dict[str, Case]:
     def observed(params: Params, batch: Batch) -> Array:
         vector, unravel = ravel_pytree(params)
         return jax.hessian(lambda vector: loss(unravel(vector), batch))(vector)
+
+    def lobpcg(params: Params, batch: Batch) -> Array:
+        vector, unravel = ravel_pytree(params)
+        products = jax.vmap(lambda column: flat(product(params, batch, unravel(column))), 1, 1)
+        return lobpcg_standard(products, jax.random.normal(key, (len(vector), 3)))[0]
 
     def low_rank(params: Params, batch: Batch) -> Any:
         root = rows(params, batch)
@@ -158,9 +163,9 @@ def curvature(params: Params, batch: Batch) -> dict[str, Case]:
             (stored, stored),
         ),
         "matrices.eigenpairs": Case(
-            lambda stored: jc.matrices.eigenpairs(key, stored[0], 3)[0],
-            lambda stored: lobpcg_standard(stored[1], jax.random.normal(key, (len(stored[1]), 3)))[0],
-            (stored,),
+            lambda *args: jc.matrices.eigenpairs(key, bound(own.operator)(*args), 3)[0],
+            jax.jit(lobpcg),
+            args,
             "JAX's LOBPCG",
             agree=False,
         ),
@@ -259,13 +264,13 @@ def inference(params: Params, batch: Batch) -> dict[str, Case]:
         ),
         "inference.maximum_likelihood": Case(
             lambda *args: results(own.maximum_likelihood(linear, BERNOULLI, *args)),
-            newton,
+            jax.jit(newton),
             (start, data),
             "six Newton steps",
         ),
         "inference.fit_density": Case(
             lambda *args: results(own.fit_density(linear_log_prob, *args)),
-            newton,
+            jax.jit(newton),
             (start, data),
             "six Newton steps",
         ),
@@ -338,7 +343,7 @@ def training(params: Params, batch: Batch) -> dict[str, Case]:
         ),
         "train.fit": Case(
             lambda params, batch: jc.train.fit(loss, params, adam, batch, steps=100).params,
-            scan,
+            jax.jit(scan),
             (params, batch),
             "`scan`",
         ),
