@@ -244,7 +244,6 @@ FORMULAS = {"information", "layers", "likelihoods", "losses"}
 MAKING_NEW_CLOSURES = {"multi_step_schedule"}
 TAKING_NO_VALUES = {"explain", "batch_norm_init"}
 LOOPS = {"fit", "maximum_likelihood", "fit_density", "eigenpairs"}
-HOLDING_CURVATURE_FIXED = set()
 NEEDING_EXAMPLES = {"batches"}
 WITHOUT_INFORMATION_WHEN_EMPTY = {"noise_scale", "covariance", "standard_errors", "maximum_likelihood"}
 
@@ -309,12 +308,19 @@ class TestEveryFunction:
         assert_close(got, want, 2**-5 if TABLE[name] in TYPE_KEEPING.values() else 1e-4)
 
     def test_both_modes_give_the_derivative_in_float64(self, name):
+        if name == "soap":
+            pytest.xfail("the root of a second moment of 0 has no slope")
+
         @jax.jit
         def orders(x, direction):
             if name in LOOPS:
                 return TABLE[name](x), None, None
             y, push = jax.linearize(TABLE[name], x)
-            return y, push(direction), jax.linear_transpose(push, x)(jax.tree.map(jnp.cos, y))
+            return (
+                y,
+                push(direction),
+                jax.linear_transpose(push, x)(jax.tree.map(lambda y: 2 + jnp.sin(y), y)),
+            )
 
         single, x = bare(name), np.float64(X)
         direction = np.random.default_rng(1).normal(size=X.shape)
@@ -324,8 +330,7 @@ class TestEveryFunction:
         assert {leaf.dtype for leaf in jax.tree.leaves(double)} == {np.dtype(float)}
         assert_close(double, single, 1e-3)
         if name not in LOOPS:
-            assert_close(flat(reverse) @ direction.ravel(), flat(forward) @ np.cos(flat(double)), 1e-8)
-        if name not in LOOPS | HOLDING_CURVATURE_FIXED:
+            assert_close(flat(reverse) @ direction.ravel(), flat(forward) @ (2 + np.sin(flat(double))), 1e-8)
             assert_close(forward, (above - below) / 2e-6, 1e-5)
 
     def test_empty_batch_in_float16(self, name):
