@@ -1,5 +1,6 @@
 """The Python side of a run: calling its programs, keeping its history, and making a result of it."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Iterator
@@ -17,6 +18,12 @@ from jaxconcepts.train._programs import conclude, one_step, stretch
 from jaxconcepts.train._result import FitResult
 from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
 from jaxconcepts.train._task import Task
+
+_STEPS_AHEAD = 8
+"""A step is read once this many more are under way, so that Python and the device seldom wait.
+
+The number is fixed because all processes of a run must start the same steps.
+"""
 
 
 class Loop:
@@ -166,24 +173,22 @@ class StepLoop(Loop):
         self.step = pinned(one_step, donate=["spent"], steady=["current", "status"], **fixed)
 
     def advance(self, count: int) -> None:
-        # Each step is read only once the next is under way, so that the device never waits for Python.
         rows: list[PyTree] = []
-        goal, unread = self.done + count, None
+        unread: collections.deque[tuple[Array, PyTree, PyTree]] = collections.deque()
+        goal, going = self.done + count, True
         for batch in itertools.islice(self.batches, count):
             current, previous, opt_state, status = self.run
             point, opt_state, status, record = self.step(
                 current=current, spent=(previous, opt_state), status=status, batch=batch
             )
             self.run = Run(point, current, opt_state, status)
-            if unread and not self._read(*unread, rows):
-                self.run, unread = (
-                    Run(current, point, opt_state, status),
-                    None,
-                )  # It only swapped them.
+            unread.append((status, record, batch))
+            if len(unread) > _STEPS_AHEAD and not (going := self._read(*unread.popleft(), rows)):
                 break
-            unread = status, record, batch
-        if unread:
-            self._read(*unread, rows)
+        while going and unread:
+            going = self._read(*unread.popleft(), rows)
+        if len(unread) % 2:  # Each step after a failure only swapped the two points.
+            self.run = self.run._replace(current=self.run.previous, previous=self.run.current)
         if rows:
             self.records.append(jax.tree.map(lambda *column: np.array(list(map(np.asarray, column))), *rows))
         self.ended = self.done < goal

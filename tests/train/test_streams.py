@@ -92,6 +92,14 @@ def test_a_bad_batch_leaves_the_state_of_the_steps_before_it(bad):
     chex.assert_trees_all_equal((result.params, result.opt_state), (whole.params, whole.opt_state))
 
 
+@pytest.mark.parametrize("steps", [4, 5, 30])
+def test_the_steps_begun_after_a_failure_change_nothing(steps):
+    shifts = (np.float32(np.nan if step == 3 else 0) for step in itertools.count())
+    with pytest.warns(RuntimeWarning, match="step 3, whose batch is bad"):
+        result = fit(lambda w, shift: w + shift, 0.0, optax.sgd(1.0), shifts, steps=steps)
+    assert (result.params, result.steps) == (-3, 3)
+
+
 def test_a_stream_that_diverges_ends_at_the_last_parameters_with_a_finite_loss():
     with pytest.warns(RuntimeWarning, match="diverged at step 2,"):
         result = fit(lambda w, _: w + 0 * jnp.log(w), 2.5, optax.sgd(1.0), itertools.repeat(0.0), steps=None)
