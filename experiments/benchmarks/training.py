@@ -17,7 +17,7 @@ import optax
 
 import jaxconcepts as jc
 from experiments.benchmarks import models
-from experiments.benchmarks.timing import status, take_turns
+from experiments.benchmarks.timing import status, work_in_turns
 
 ADAM, CATEGORICAL = optax.adam(1e-4), jc.likelihoods.categorical()
 
@@ -62,7 +62,9 @@ def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int) -
         "arrays": lambda: jc.train.fit(objective, params, ADAM, batch, steps=steps),
         "call": lambda: jc.train.fit(objective, params, ADAM, batch, steps=1),
     }
-    hand, stream, arrays, call = take_turns(contenders, rounds=5).values()
+    hand, stream, arrays, call = work_in_turns(list(contenders.values()))
+    # A call traces the objective once, however many steps it takes.
+    stream, arrays = ((seconds - call) * steps / (steps - 1) for seconds in (stream, arrays))
     print(
         f"{name:28}{1e3 * hand / steps:9.3f} ms{stream / hand:9.2f}{arrays / hand:9.2f}{1e3 * call:11.0f} ms"
     )
@@ -110,10 +112,10 @@ def sweep(fits: int = 500) -> None:
 
 def speeds() -> None:
     print(f"{'':28}{'hand, a step':>12}{'stream':>9}{'arrays':>9}{'one-step call':>14}")
-    speed("16-32-10, 32 examples", mlp([16, 32, 10], 32), 5000)
-    speed("784-256-128-10, 128", mlp([784, 256, 128, 10], 128), 500)
-    speed("six layers of 768, 32", mlp([768] * 7, 32), 50)
-    speed("transformer, 16 × 64 tokens", transformer(), 20)
+    speed("16-32-10, 32 examples", mlp([16, 32, 10], 32), 2000)
+    speed("784-256-128-10, 128", mlp([784, 256, 128, 10], 128), 200)
+    speed("six layers of 768, 32", mlp([768] * 7, 32), 30)
+    speed("transformer, 16 × 64 tokens", transformer(), 10)
 
 
 def peaks() -> None:
