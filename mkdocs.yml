@@ -56,6 +56,7 @@ nav:
       - Experiments: experiments.md
   - Benchmarks:
       - Method: benchmarks/index.md
+      - Every function: benchmarks/functions.md
       - Losses: benchmarks/losses.md
       - Training: benchmarks/training.md
       - Curvature: benchmarks/curvature.md
