@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -63,7 +63,7 @@ class Dataset(NamedTuple):
     def of(cls, data: PyTree, batch_size: BatchSize) -> "Dataset":
         """The checked arrays, copied to the device now rather than at each call."""
         data = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf) if hasattr(leaf, "dtype") else leaf, _numbers(data)
+            lambda leaf: jnp.asarray(leaf) if hasattr(leaf, "dtype") else leaf, as_numbers(data)
         )
         if isinstance(batch_size, dict):
             if not isinstance(data, dict) or data.keys() != batch_size.keys():
@@ -110,42 +110,7 @@ class Dataset(NamedTuple):
         return jax.tree.map(call, self.batch_size, self.data, *rest, is_leaf=lambda node: node is None)
 
 
-def is_stream(data: Any) -> bool:
-    """Whether `data` gives batches when iterated, rather than being arrays or a pytree of them."""
-    if hasattr(data, "__array__") or isinstance(data, str | bytes | Mapping):
-        return False
-    return isinstance(data, Iterable) and jax.tree_util.all_leaves([data])
-
-
-def from_stream(batch: PyTree) -> PyTree:
-    """A stream's batch as arrays. NumPy's are copied, since a loader may refill them while a step runs."""
-    leaves, structure = jax.tree.flatten(batch)
-    if not all(map(_needs_no_check, leaves)):
-        leaves, structure = jax.tree.flatten(_numbers(batch))
-        if others := [leaf for leaf in leaves if not (hasattr(leaf, "dtype") or isinstance(leaf, bool))]:
-            raise ValueError(f"data must yield pytrees of arrays, got one with a {type(others[0]).__name__}")
-    return jax.tree.unflatten(
-        structure, [x if isinstance(x, jax.Array) else _copy(np.asarray(x)) for x in leaves]
-    )
-
-
-def _copy(array: np.ndarray) -> np.ndarray:
-    """If it is large, at an address that is a multiple of 64, which spares JAX a second copy on a CPU."""
-    if array.nbytes < 2**16:
-        return array.copy()
-    room = np.empty(array.nbytes + 64, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % 64)
-    copy[...] = array
-    return copy
-
-
-def _needs_no_check(leaf: Any) -> bool:
-    if type(leaf) is np.ndarray:
-        return leaf.itemsize <= 4 and leaf.dtype.kind in "biuf"
-    return isinstance(leaf, jax.Array)
-
-
-def _numbers(data: PyTree) -> PyTree:
+def as_numbers(data: PyTree) -> PyTree:
     if any(map(np.ma.is_masked, jax.tree.leaves(data))):
         raise ValueError(
             "data must have no masked entries, since only the objective knows how to leave them out; "

@@ -25,10 +25,11 @@ from jaxconcepts._core import (
     is_transformed,
     progress_bar,
 )
-from jaxconcepts.train._batches import BatchSize, Dataset, is_stream, seed_of
-from jaxconcepts.train._loop import ArrayLoop, Loop, StepLoop, firm
+from jaxconcepts.train._batches import BatchSize, Dataset, seed_of
+from jaxconcepts.train._loop import ArrayLoop, BlockLoop, Loop, StepLoop, firm
 from jaxconcepts.train._result import FitResult, Position
 from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point
+from jaxconcepts.train._streams import is_stream
 from jaxconcepts.train._task import Task
 
 _SECONDS_BETWEEN_UPDATES = 0.1
@@ -113,7 +114,7 @@ def fit(
     if is_stream(data):
         _check_stream(batch_size, target_loss)
         start, opt_state = _start(params, model_state, key, resume, task, None)
-        loop = StepLoop(task, start, opt_state, steps, iter(data))
+        loop = (StepLoop if _is_large(start.params) else BlockLoop)(task, start, opt_state, steps, iter(data))
     else:
         assert steps is not None
         dataset = Dataset.of(data, batch_size)
@@ -121,8 +122,7 @@ def fit(
         if batch_size is not None and start.position.key_data is None:
             raise ValueError("key must be a random key when a batch_size is given, got None")
         target_loss = None if target_loss is None else in_range("target_loss", target_loss, -math.inf)
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(start.params))
-        if size > _LARGE_MODEL_BYTES and steps and target_loss is None and not is_transformed():
+        if _is_large(start.params) and steps and target_loss is None and not is_transformed():
             loop = StepLoop(task, start, opt_state, int(steps), dataset)
         else:
             loop = ArrayLoop(task, start, opt_state, int(steps), dataset, target_loss)
@@ -132,6 +132,10 @@ def fit(
     if loop.visible and result.diverged:
         warnings.warn(_diagnosis(result, int(loop.run.status)), RuntimeWarning, stacklevel=2)
     return result
+
+
+def _is_large(params: PyTree) -> bool:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(params)) > _LARGE_MODEL_BYTES
 
 
 def _check_stream(batch_size: BatchSize, target_loss: ArrayLike | None) -> None:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 import optax
 
 from jaxconcepts._core import Array, PyTree, is_transformed, pinned
-from jaxconcepts.train._batches import Dataset, from_stream
+from jaxconcepts.train._batches import Dataset
 from jaxconcepts.train._placement import mesh_of, renew, replicated
 from jaxconcepts.train._programs import conclude, one_step, stretch
 from jaxconcepts.train._result import FitResult
 from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
+from jaxconcepts.train._streams import MAX_BLOCK_ROWS, Block, block_rows, blocks, checked, copied
 from jaxconcepts.train._task import Task
 
 _STEPS_AHEAD = 8
@@ -165,8 +167,8 @@ class StepLoop(Loop):
         source: Iterator[Any] | Dataset,
     ) -> None:
         self.dataset = source if isinstance(source, Dataset) else None
-        batches = itertools.repeat(None) if isinstance(source, Dataset) else map(from_stream, source)
-        first = [] if steps == 0 else list(itertools.islice(batches, 1))
+        batches = itertools.repeat(None) if isinstance(source, Dataset) else map(checked, source)
+        first = [] if steps == 0 else [copied(batch) for batch in itertools.islice(batches, 1)]
         super().__init__(task, start, opt_state, steps, (first, self.dataset))
         self.batches, self.recent = itertools.chain(first, batches), first * 2
         fixed: Any = {"task": task, "dataset": self.dataset, "shardings": self.shardings}
@@ -176,7 +178,7 @@ class StepLoop(Loop):
         rows: list[PyTree] = []
         unread: collections.deque[tuple[Array, PyTree, PyTree]] = collections.deque()
         goal, going = self.done + count, True
-        for batch in itertools.islice(self.batches, count):
+        for batch in map(copied, itertools.islice(self.batches, count)):
             current, previous, opt_state, status = self.run
             point, opt_state, status, record = self.step(
                 current=current, spent=(previous, opt_state), status=status, batch=batch
@@ -203,6 +205,53 @@ class StepLoop(Loop):
             rows.append(record)
             self.done += 1
         return taken
+
+
+class BlockLoop(StepLoop):
+    """Many steps a call if the batches are small NumPy arrays: a call outlasts a small model's step."""
+
+    def __init__(
+        self,
+        task: Task,
+        start: Point,
+        opt_state: optax.OptState | None,
+        steps: int | None,
+        source: Iterator[Any],
+    ) -> None:
+        super().__init__(task, start, opt_state, steps, source)
+        leaves = jax.tree.leaves(self.recent[:1])
+        on_host = self.mesh is None and all(isinstance(leaf, np.ndarray) for leaf in leaves)
+        self.stacks = on_host and block_rows((leaf.shape, leaf.dtype) for leaf in leaves) > 1
+        fixed: Any = {"task": task, "last": None, "target_loss": None, "shardings": None}
+        self.stretch = pinned(stretch, donate=["run"], capacity=MAX_BLOCK_ROWS, **fixed)
+
+    def advance(self, count: int) -> None:
+        if not self.stacks:
+            return super().advance(count)
+        goal, first, unread = self.done + count, int(self.start.position.step), None
+        # The next block is drawn while the last one runs.
+        for data, size in blocks(itertools.islice(self.batches, count)):
+            if unread and not self._read_block(*unread):
+                break
+            block = Block(data, np.array(first + self.done, np.int32))
+            self.run, records = self.stretch(run=self.run, count=np.array(size, np.int32), dataset=block)
+            unread = records, data, size
+        else:
+            if unread:
+                self._read_block(*unread)
+        self.ended = self.done < goal
+
+    def _read_block(self, records: PyTree, data: PyTree, size: int) -> bool:
+        """Note a block's outcome, and say whether all its steps were taken."""
+        records, status = jax.device_get((records, self.run.status))
+        taken = size
+        if status != RUNNING:
+            taken = int(self.run.previous.position.step) - int(self.start.position.step) - self.done
+        for row in range(min(taken + 1, size))[-2:]:
+            self.recent = [self.recent[1], jax.tree.map(operator.itemgetter((row, ...)), data)]
+        self.records.append(jax.tree.map(lambda rows: rows[:taken], records))
+        self.done += taken
+        return taken == size
 
 
 def firm(tree: PyTree) -> PyTree:

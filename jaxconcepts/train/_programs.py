@@ -21,6 +21,7 @@ from jaxconcepts.train._step import (
     Stepper,
     select,
 )
+from jaxconcepts.train._streams import Block
 from jaxconcepts.train._task import Task
 
 R = TypeVar("R")
@@ -56,7 +57,7 @@ def stretch(
     count: Array,
     last: Array,
     task: Task,
-    dataset: Dataset,
+    dataset: Dataset | Block,
     target_loss: Array | float | None,
     capacity: int | None,
     shardings: Run | None,
@@ -67,7 +68,7 @@ def stretch(
     too. By default that does not depend on `count`, so that one program serves runs of any length.
     """
     stepper, first = Stepper(task), run.current.position.step
-    whole = dataset.batch_size is None
+    whole = isinstance(dataset, Dataset) and dataset.batch_size is None
     loss, (_, metrics) = jax.eval_shape(
         lambda at: stepper.evaluate(at, dataset.batch(at.position)), run.current
     )
@@ -97,6 +98,7 @@ def stretch(
         return _constrained(run, shardings), records
 
     # A pass over all the data once an epoch adds a fixed share to a step's cost, at any size.
+    assert isinstance(dataset, Dataset)
     period = _NEVER if whole else dataset.steps_per_epoch()
 
     def check_target(run: Run) -> Array:

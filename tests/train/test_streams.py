@@ -39,6 +39,10 @@ def stream(start=0):
     return batches(KEY, DATA, 5, start=start)
 
 
+def numpy_stream(start=0):
+    return map(jax.device_get, stream(start))
+
+
 def slices(data=DATA):
     return [jax.tree.map(lambda leaf: leaf[i : i + 5], data) for i in range(0, 22, 5)]  # noqa: B023
 
@@ -52,7 +56,10 @@ def test_a_stream_equals_the_arrays_that_it_is_cut_from(monkeypatch):
 
 
 @pytest.mark.parametrize("steps", [None, 8])
-def test_a_loader_that_ends_early_on_a_short_batch_loses_nothing(steps):
+@pytest.mark.parametrize("large", [0, 2**22])
+def test_a_loader_that_ends_early_on_a_short_batch_loses_nothing(steps, large, monkeypatch):
+    monkeypatch.setattr(_fit, "_LARGE_MODEL_BYTES", large)
+
     class Loader:
         def __iter__(self):
             x, y = np.empty_like(X), np.empty(22)  # Refilled in place.
@@ -92,12 +99,14 @@ def test_a_bad_batch_leaves_the_state_of_the_steps_before_it(bad):
     chex.assert_trees_all_equal((result.params, result.opt_state), (whole.params, whole.opt_state))
 
 
-@pytest.mark.parametrize("steps", [4, 5, 30])
-def test_the_steps_begun_after_a_failure_change_nothing(steps):
-    shifts = (np.float32(np.nan if step == 3 else 0) for step in itertools.count())
-    with pytest.warns(RuntimeWarning, match="step 3, whose batch is bad"):
+@pytest.mark.parametrize("xp", [np, jnp])  # NumPy's batches go in blocks of 32, and JAX's one at a time.
+@pytest.mark.parametrize(("bad", "steps"), [(3, 4), (3, 5), (31, 99), (32, 99), (70, 99)])
+def test_the_steps_begun_after_a_failure_change_nothing(xp, bad, steps):
+    shifts = (xp.array(np.nan if step == bad else 2 * step, "f") for step in itertools.count())
+    with pytest.warns(RuntimeWarning, match=f"step {bad}, whose batch is bad"):
         result = fit(lambda w, shift: w + shift, 0.0, optax.sgd(1.0), shifts, steps=steps)
-    assert (result.params, result.steps) == (-3, 3)
+    assert (result.params, result.steps) == (-bad, bad)
+    assert_array_equal(result.losses[:bad], np.arange(bad))
 
 
 def test_a_stream_that_diverges_ends_at_the_last_parameters_with_a_finite_loss():
@@ -107,10 +116,10 @@ def test_a_stream_that_diverges_ends_at_the_last_parameters_with_a_finite_loss()
     assert_array_equal(result.losses, [2.5, 1.5])
 
 
-@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("streamed", [None, stream, numpy_stream])
 def test_a_killed_run_resumes_from_its_callback_s_checkpoint(streamed, tmp_path):
     def go(start=0, **options):
-        return run(stream(start), **options) if streamed else run(DATA, batch_size=5, **options)
+        return run(streamed(start), **options) if streamed else run(DATA, batch_size=5, **options)
 
     def save_and_die(so_far):
         kept.append(so_far)
