@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxconcepts._core import ArrayLike, PyTree, Shape
+from jaxconcepts._core import Array, PyTree, Shape
 from jaxconcepts.train._batches import as_numbers
 from jaxconcepts.train._result import Position
 
@@ -19,7 +19,7 @@ class Block(NamedTuple):
     """The batches of the steps from `first` on, stacked. A compiled loop reads it as it does a `Dataset`."""
 
     data: PyTree
-    first: ArrayLike
+    first: Array | np.ndarray
 
     def batch(self, position: Position) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[position.step - self.first], self.data)
