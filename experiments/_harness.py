@@ -3,6 +3,9 @@
 import argparse
 import itertools
 import pathlib
+import resource
+import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,8 +50,12 @@ def command_line(description: str | None) -> Options:
 def sweep(label: str, run: Callable[..., Results], *axes: Sequence[Any]) -> Results:
     """`run` at each combination of the axes' values, stacked with a leading axis for each."""
     points = tqdm(list(itertools.product(*axes)), desc=label, unit="run", leave=False)
-    runs = [jax.device_get(run(*point)) for point in points]
-    shape = tuple(map(len, axes))
+    return _stack([jax.block_until_ready(run(*point)) for point in points], tuple(map(len, axes)))
+
+
+def _stack(runs: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    if isinstance(runs[0], dict):  # JAX would sort the keys, which are the rows of a table.
+        return {name: _stack([run[name] for run in runs], shape) for name in runs[0]}
     return jax.tree.map(lambda *leaves: np.reshape(leaves, shape + np.shape(leaves[0])), *runs)
 
 
@@ -77,6 +84,19 @@ def clearly_below(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether `a` is below `b` by more than chance: a one-sided t-test at 5%, paired by seed."""
     gap = np.asarray(b, float) - a
     return bool(gap.mean() > stats.t.ppf(0.95, len(gap) - 1) * stats.sem(gap))
+
+
+def peak_gib() -> float:
+    """The most memory that this process has held so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def costed(label: str, call: Callable[[], T]) -> T:
+    """The call's result. Prints its time on all cores together, compiling included, and the peak memory."""
+    start = time.process_time()
+    result = jax.block_until_ready(call())
+    print(f"{label}: {time.process_time() - start:.3g} CPU seconds, peak {peak_gib():.1f} GiB", flush=True)
+    return result
 
 
 def answer(question: str, yes: Any) -> None:

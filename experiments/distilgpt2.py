@@ -4,8 +4,6 @@ The weights come from huggingface.co, and the text is scikit-learn's description
 """
 
 import functools
-import resource
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +22,8 @@ REPOSITORY, HEAD_WIDTH, CATEGORICAL = "distilbert/distilgpt2", 64, jc.likelihood
 PARTS = {"attention": ".attn.", "MLP": ".mlp.", "layer norms": ".ln_"}
 
 
-def download() -> tuple[Params, np.ndarray]:
-    """The weights by name, and the text's tokens."""
+def pretrained() -> tuple[Params, Any]:
+    """The weights by name, and the tokenizer."""
     # Imported here, since the model itself runs without the `distilgpt2` extra.
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
@@ -36,18 +34,29 @@ def download() -> tuple[Params, np.ndarray]:
     params = {
         name.removeprefix("transformer."): w for name, w in stored.items() if not name.endswith(".attn.bias")
     }
-    loaders = datasets.load_iris, datasets.load_digits, datasets.load_wine, datasets.load_breast_cancer
-    lines = [line.strip() for load in loaders for line in load().DESCR.splitlines()]
-    prose = " ".join(line for line in lines if len(line.split()) > 8 and "  " not in line)
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    return jax.device_put(params), np.array(tokenizer.encode(prose).ids)
+    return jax.device_put(params), tokenizer
+
+
+def prose(description: str) -> str:
+    """Without headings and tables."""
+    lines = map(str.strip, description.splitlines())
+    return " ".join(line for line in lines if len(line.split()) > 8 and "  " not in line)
+
+
+def download() -> tuple[Params, np.ndarray]:
+    """The weights by name, and the text's tokens."""
+    params, tokenizer = pretrained()
+    loaders = datasets.load_iris, datasets.load_digits, datasets.load_wine, datasets.load_breast_cancer
+    return params, np.array(tokenizer.encode(" ".join(prose(load().DESCR) for load in loaders)).ids)
 
 
 def gpt2(params: Params, tokens: Array) -> Array:
     """Logits `(B, T, vocabulary)` from tokens `(B, T)`. The output layer is the embedding, transposed."""
 
     def linear(name: str, x: Array) -> Array:
-        return x @ params[f"{name}.weight"] + params[f"{name}.bias"][None, None]
+        y = x @ params[f"{name}.weight"] + params[f"{name}.bias"][None, None]
+        return y + (x @ params[f"{name}.down"]) @ params[f"{name}.up"] if f"{name}.up" in params else y
 
     def norm(name: str, x: Array) -> Array:
         x = jax.nn.standardize(x, epsilon=1e-5, algorithm="stable")
@@ -66,10 +75,6 @@ def gpt2(params: Params, tokens: Array) -> Array:
 
 def depth(params: Params) -> int:
     return sum(name.endswith("ln_1.weight") for name in params)
-
-
-def peak_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def main(options: lab.Options, load: Callable[[], tuple[Params, np.ndarray]] = download) -> lab.Results:
@@ -109,7 +114,7 @@ def main(options: lab.Options, load: Callable[[], tuple[Params, np.ndarray]] = d
         "diagonal": lambda: diagonal(batch, key=jax.random.key(0)),
     }
     seconds = take_turns(calls, rounds=options.pick(3, 1))
-    found |= {"gradients'_worth": seconds["diagonal"] / seconds["gradient"], "peak_GiB": peak_gib()}
+    found |= {"gradients'_worth": seconds["diagonal"] / seconds["gradient"], "peak_GiB": lab.peak_gib()}
     lab.table("tokens", {f"{count}×{length}": found}, "loss", "shuffled_loss", "gradients'_worth", "peak_GiB")
     lab.answer("Did it fit in 8 GiB?", found["peak_GiB"] < 8)
 
