@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN = $(VENV)/bin/python
 BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers gradients optimizers stability
 
-.PHONY: demo test lint docs experiments distilgpt2 bench accelerator
+.PHONY: demo test lint docs experiments influence_peer distilgpt2 distilgpt2_influence resnet18 bench accelerator
 
 demo: $(VENV)/has-experiments
 	$(RUN) -m experiments.demo
@@ -23,8 +23,11 @@ docs: $(VENV)/has-docs
 experiments: $(VENV)/has-experiments
 	$(RUN) -m experiments
 
-distilgpt2: $(VENV)/has-distilgpt2
-	$(RUN) -m experiments.distilgpt2
+influence_peer: $(VENV)/has-benchmarks
+	$(RUN) -m experiments.$@
+
+distilgpt2 distilgpt2_influence resnet18: $(VENV)/has-pretrained
+	$(RUN) -m experiments.$@
 
 bench: $(VENV)/has-benchmarks
 	for name in $(BENCHMARKS); do echo "== $$name"; $(RUN) -m experiments.benchmarks.$$name || exit; done

@@ -1,4 +1,4 @@
-"""Run every experiment that needs no network."""
+"""Run every experiment that needs neither a download nor a peer."""
 
 import importlib
 import time
@@ -15,6 +15,7 @@ GROUPS = {
     "Fisher": ["score", "cramer_rao", "empirical_fisher"],
     "Regularisers": ["unit_balls", "sparsity", "overfitting", "fractional_pooling"],
     "Uses of the Fisher": ["ewc", "laplace"],
+    "Per-example gradients": ["influence", "noise_scale"],
 }
 
 

@@ -92,9 +92,7 @@ def report(found: Mapping[str, lab.Comparison]) -> None:
 
     ratios = gather("validation", "over_the_best_temperature's")
     errors, refused = gather("evidence", "calibration_error"), gather("evidence", "%_refused") > 0
-    print(
-        f"\nWith validation, the loss is {ratios.min():.3f} to {ratios.max():.3f} times the best temperature's."
-    )
+    print(f"\nWith validation, {ratios.min():.3f} to {ratios.max():.3f} times the best temperature's loss.")
     for name, own in {"refused": errors[refused], "given": errors[~refused]}.items():
         if len(own):
             print(f"Without it, the {len(own)} {name} are {own.min():.1f} to {own.max():.1f} points off.")

@@ -24,7 +24,7 @@ PARTS = {"attention": ".attn.", "MLP": ".mlp.", "layer norms": ".ln_"}
 
 def pretrained() -> tuple[Params, Any]:
     """The weights by name, and the tokenizer."""
-    # Imported here, since the model itself runs without the `distilgpt2` extra.
+    # Imported here, since the model itself runs without the `pretrained` extra.
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer

@@ -70,19 +70,19 @@ def against_retraining(options: lab.Options, scorers: Mapping[str, Scorer], seed
     subsets = np.stack([rng.permutation(size)[: size // 2] for _ in range(count)])
     # The retrainings share no initial weights with the network that is scored.
     starts = [digits.mlp_init(rng.integers(1000, 2**31), HIDDEN) for _ in range(repeats)]
-    margins = retrained_margins(
-        jax.tree.map(lambda *own: np.stack(own), *starts), data, subsets, queries, steps
-    )
+    starts = jax.tree.map(lambda *own: np.stack(own), *starts)
+    margins = retrained_margins(starts, data, subsets, queries, steps)
     params = train(digits.mlp_init(seed, HIDDEN), data, seed, 2 * steps)
 
     def judge(scores: Any) -> lab.Results:
         tuning, test = np.split(datamodeling_score(scores, subsets, np.asarray(margins)), 2)
         return {"validation_error": 1 - tuning.mean(), "datamodeling_score": test.mean()}
 
-    found = {
-        name: lab.sweep(name, lambda damping, at=scorer(params, queries, data): judge(at(damping)), DAMPINGS)
-        for name, scorer in scorers.items()
-    }
+    def by_damping(name: str) -> lab.Results:
+        scores = scorers[name](params, queries, data)
+        return lab.sweep(name, lambda damping: judge(scores(damping)), DAMPINGS)
+
+    found = {name: by_damping(name) for name in scorers}
     products = judge(gradient_products(params, queries, data))
     return found | {
         "gradient products": {name: np.full(len(DAMPINGS), own) for name, own in products.items()}

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from experiments import distilgpt2
+from experiments import distilgpt2, distilgpt2_influence
 from experiments._harness import Options
 
 VOCABULARY, WIDTH = 23, 128  # Two heads.
@@ -57,6 +57,21 @@ def test_the_forward_pass_is_gpt2():
     params, tokens = random_gpt2(2), np.random.default_rng(1).integers(VOCABULARY, size=(3, 7))
     expected = [next_logits(params, row, 2) for row in tokens]
     np.testing.assert_allclose(jax.jit(distilgpt2.gpt2)(params, tokens), expected, atol=2e-4)
+
+
+def test_an_adapter_acts_as_if_merged_into_its_weight():
+    params, rng, name = random_gpt2(1), np.random.default_rng(1), "h.0.attn.c_attn"
+    down, up = np.float32(rng.normal(0, 0.3, (WIDTH, 2))), np.float32(rng.normal(0, 0.3, (2, 3 * WIDTH)))
+    tokens = rng.integers(VOCABULARY, size=(1, 5))
+    expected = next_logits(params | {f"{name}.weight": params[f"{name}.weight"] + down @ up}, tokens[0], 1)
+    adapted = params | {f"{name}.down": down, f"{name}.up": up}
+    np.testing.assert_allclose(jax.jit(distilgpt2.gpt2)(adapted, tokens)[0], expected, atol=2e-4)
+
+
+def test_a_padded_query_weighs_its_own_targets_alone():
+    inputs, targets, weights = distilgpt2_influence.padded([[5, 6, 7], [1, 2, 3, 4, 5]], 3)
+    assert inputs[weights > 0].tolist() == [5, 6, 1, 2, 3]
+    assert targets[weights > 0].tolist() == [6, 7, 2, 3, 4]
 
 
 def test_the_layers_cover_every_parameter_once(tmp_path):

@@ -27,9 +27,9 @@ def means(comparison, name):
     return {contender: np.mean(values) for contender, values in column(comparison, name).items()}
 
 
-def test_running_everything_leaves_out_only_the_demo_and_distilgpt2():
+def test_running_everything_leaves_out_only_the_demo_the_downloads_and_the_peer():
     scripts = {path.stem for path in pathlib.Path(everything.__file__).parent.glob("[!_]*.py")}
-    assert scripts - {"demo", "distilgpt2"} == {
+    assert scripts - {"demo", "distilgpt2", "distilgpt2_influence", "resnet18", "influence_peer"} == {
         name for names in everything.GROUPS.values() for name in names
     }
 
@@ -220,8 +220,23 @@ def test_ewc_keeps_the_first_task(run):
     assert overall["EWC"] < overall["no penalty"]
 
 
-def test_a_linearised_laplace_posterior_improves_calibration(run):
-    found = run("laplace")
-    errors, losses = means(found, "calibration_error"), means(found, "test_loss")
-    assert errors["Laplace, tuned prior"] < errors["as trained"]
-    assert losses["Laplace, tuned prior"] < losses["as trained"]
+def test_a_validated_posterior_is_calibrated_and_the_evidences_is_rightly_refused(run):
+    trained, _, validated, by_evidence = run("laplace")["MLP"].values()
+    assert validated["test_loss"].mean() < trained["test_loss"].mean()
+    assert validated["over_the_best_temperature's"].mean() < 1.15
+    assert np.all(by_evidence["%_refused"] == 100) and by_evidence["calibration_error"].min() > 10
+
+
+def test_influence_predicts_retraining_and_finds_flipped_labels(run):
+    found = run("influence")
+    ekfac, products = means(found["retraining"], "datamodeling_score").values()
+    assert ekfac > max(0.3, products)
+    assert found["flips"]["self-influence"]["%_in_the_first_tenth"].mean() > 30  # Chance finds 10.
+
+
+def test_the_noise_scale_grows_with_the_critical_batch_size_and_stays_near_it(run):
+    early, late = run("noise_scale").values()
+    for name in "noise_scale", "critical_size":
+        assert early[name].mean() < late[name].mean()
+    for found in early, late:
+        assert 0.3 < found["noise_scale"].mean() / found["critical_size"].mean() < 3
