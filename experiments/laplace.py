@@ -53,6 +53,8 @@ def main(options: lab.Options) -> dict[str, lab.Comparison]:
     figure, panels = lab.panels("Laplace posteriors on digits, by uncertain weights and choice of prior", 3)
     for axes, (network, comparison) in zip(panels, found.items(), strict=False):
         calibration.reliability(axes, comparison, network)
+        axes.get_legend().remove()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize="small")
     lab.save(figure, options, __file__)
     return found
 
