@@ -23,7 +23,7 @@ QUERIES = {
     "california_housing": "The census reports the median value of the houses in each district.",
     "digits": "Handwritten numerals were scanned and reduced to a small grid of pixels.",
 }
-"""Each is about one description, and occurs in none."""
+"""Each is about one description, and occurs in none. The second is a control: its own is too short to use."""
 
 
 def corpus(tokenizer: Any, count: int, length: int) -> dict[str, np.ndarray]:
@@ -65,13 +65,19 @@ def tuned_adapter(base: Params, data: Any, seed: int, steps: int) -> Params:
 
 
 def scores_through(route: str, mask: Any, params: Params, queries: Any, data: Any, seed: int) -> np.ndarray:
-    arguments, key = (gpt2, CATEGORICAL, params), jax.random.key(seed)
+    """How much removing each sequence would raise each query's summed loss, to first order."""
+    arguments, keys = (gpt2, CATEGORICAL, params), jax.random.split(jax.random.key(seed))
     size = sum(params[name].size for name in params if mask[name])
-    ekfac = functools.partial(jc.fisher.ekfac, *arguments, data, kind="sampled", key=key, mask=mask)
+
+    def ekfac() -> Any:
+        # Eigenvalues from the draws that chose the eigenvectors would overfit them.
+        basis = jc.fisher.kfac(*arguments, data, kind="sampled", key=keys[0], mask=mask).decomposed()
+        return jc.fisher.ekfac(*arguments, data, kind="sampled", key=keys[1], mask=mask, basis=basis)
+
     matrix = lab.costed(f"{route}: ekfac of {size:,} parameters", ekfac)
     damping = 0.1 * matrix.trace() / size  # A tenth of the mean eigenvalue, as is Kronfluence's rule.
     influence = functools.partial(jc.gradients.influence, *arguments, matrix, queries, data, damping=damping)
-    return np.asarray(lab.costed(f"{route}: influence", influence))
+    return np.asarray(lab.costed(f"{route}: influence", influence) / matrix.num_observations)
 
 
 def main(options: lab.Options, load: Callable[[], tuple[Params, Any]] = pretrained) -> lab.Comparison:

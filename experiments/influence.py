@@ -106,7 +106,11 @@ def against_flips(options: lab.Options, seed: int) -> lab.Comparison:
 
     def judge(score: Array) -> lab.Results:
         curve = 100 * np.cumsum(is_flipped[np.argsort(-np.asarray(score))]) / is_flipped.sum()
-        return {"curve": curve, "%_in_the_first_tenth": curve[size // 10 - 1], "fifth": curve[size // 5 - 1]}
+        return {
+            "curve": curve,
+            "%_in_the_first_tenth": curve[size // 10 - 1],
+            "and_fifth": curve[size // 5 - 1],
+        }
 
     return {name: judge(score) for name, score in scores.items()}
 
@@ -114,6 +118,7 @@ def against_flips(options: lab.Options, seed: int) -> lab.Comparison:
 def main(options: lab.Options, peers: Mapping[str, Scorer] | None = None) -> dict[str, lab.Comparison]:
     others = {
         "ekfac, sampled": by_influence(jc.fisher.ekfac, kind="sampled", key=jax.random.key(0)),
+        "ekfac, probed": by_influence(jc.fisher.ekfac, kind="probed", key=jax.random.key(0)),
         "diagonal": by_influence(jc.fisher.diagonal),
     }
     scorers = {"ekfac": by_influence(jc.fisher.ekfac), **options.pick(others, {}), **(peers or {})}
@@ -126,7 +131,7 @@ def main(options: lab.Options, peers: Mapping[str, Scorer] | None = None) -> dic
         lab.answer(f"Does ekfac beat {name}?", lab.clearly_below(tuned[name], tuned["ekfac"]))
 
     flips = lab.sweep("flipped labels", functools.partial(against_flips, options), options.seeds())
-    lab.table("flipped labels found by", flips, "%_in_the_first_tenth", "fifth")
+    lab.table("flipped labels found by", flips, "%_in_the_first_tenth", "and_fifth")
     first = lab.column(flips, "%_in_the_first_tenth")
     for name in list(flips)[1:]:
         lab.answer(
