@@ -115,7 +115,12 @@ def main(options: lab.Options, load: Callable[[], tuple[Params, Any]] = pretrain
     ):
         axes.plot(x[own], y[own], "o", label="from that description")
         axes.plot(x[~own], y[~own], ".", color="gray", label="from another")
-        axes.set(title=f"a query on {topic}", xlabel="through the adapter", ylabel="through all blocks")
+        axes.set(
+            title=f"a query on {topic}",
+            xlabel="through the adapter (nats)",
+            ylabel="through all blocks (nats)",
+        )
+        axes.locator_params(nbins=5)
     panels[0].legend(fontsize="small")
     lab.save(figure, options, __file__)
     return found

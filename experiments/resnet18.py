@@ -75,10 +75,8 @@ def resnet(params: Params, images: Array) -> Array:
 
 @jax.jit
 def digit_features(params: Params, pixels: Array) -> Array:
-    def of_batch(images: Array) -> Array:
-        return features(params, jax.image.resize(images, (len(images), 64, 64, 3), "linear"))
-
-    return jax.lax.map(of_batch, pixels.reshape(-1, 50, 28, 28, 1) / 255).reshape(len(pixels), -1)
+    images = pixels.reshape(-1, 28, 28, 1) / 255
+    return features(params, jax.image.resize(images, (len(images), 64, 64, 3), "linear"))
 
 
 @jax.jit
@@ -94,7 +92,8 @@ def on_digits(options: lab.Options, params: Params) -> lab.Comparison:
     sizes = options.pick([1000, 300, 1000], [100, 50, 50])
     pixels, labels = mnist_data()
     rows = np.random.default_rng(0).permutation(len(labels))[: sum(sizes)]
-    x = np.asarray(lab.costed("features", lambda: digit_features(params, np.float32(pixels[rows]))))
+    batches = np.float32(pixels[rows]).reshape(-1, 50, 28 * 28)
+    x = np.concatenate(lab.costed("features", lambda: [digit_features(params, own) for own in batches]))
 
     def run(seed: int) -> lab.Comparison:
         parts = np.split(np.random.default_rng(seed).permutation(len(rows)), np.cumsum(sizes[:2]))
@@ -109,7 +108,7 @@ def crops(photograph: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.float32([photograph[i : i + SIDE, j : j + SIDE] for i, j in corners]) / 255
 
 
-def on_photographs(options: lab.Options, params: Params) -> lab.Comparison:
+def on_photographs(options: lab.Options, params: Params) -> None:
     """The network's own head, masked in the whole model. A Fisher needs no labels, but a prior does."""
     (temple, flower), count = load_sample_images().images, options.pick(8, 2)
     data = [(crops(temple, count, seed), None) for seed in range(4)]
@@ -119,15 +118,18 @@ def on_photographs(options: lab.Options, params: Params) -> lab.Comparison:
         lambda: jc.inference.posterior(resnet, CATEGORICAL, params, data, mask=mask, prior_precision=100.0),
     )
     image, forward, key = crops(flower, 1, 0), jax.jit(resnet), jax.random.key(0)
+    pooled = jax.jit(features)(params, image)
     calls = {
         "forward pass": lambda: forward(params, image),
         "predict": lambda: posterior.predict(resnet, image),
+        "predict, from features": lambda: posterior.predict(head, pooled),
         "probabilities": lambda: posterior.probabilities(key, resnet, image),
     }
     seconds = work_in_turns(list(calls.values()))
     costs = {name: {"CPU_seconds": own} for name, own in zip(calls, seconds, strict=True)}
     lab.table("one image", costs, "CPU_seconds")
-    return costs
+    whole, alone = calls["predict"]()[1], calls["predict, from features"]()[1]
+    lab.answer("Are the variances the same both ways?", np.allclose(whole, alone, rtol=1e-3))
 
 
 def main(options: lab.Options) -> None:
