@@ -17,7 +17,7 @@ from tests.released import states
 TRANSFORMED = {
     "natural_gradient .*/history/(gradients|update)": "The flat vectors are cut into the parameters' leaves.",
     "natural_gradient .*/history/unrest": "A checksum now tells whether the batch repeats.",
-    "natural_gradient kfac/.*/matrix/.*": "A bias's row of the input factor becomes the inputs' mean.",
+    "natural_gradient kfac/.*/matrix/0": "A bias is part of its layer's factors, and needs no diagonal.",
     "natural_gradient kfac/.*/(inverse/.*|next_refresh)": "The next step inverts those factors anew.",
 }
 """Patterns of stored paths, such as `"natural_gradient .*/damping"`, that a migration changes, and why."""

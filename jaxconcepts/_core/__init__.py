@@ -51,10 +51,12 @@ from jaxconcepts._core._progress import progress_bar
 from jaxconcepts._core._sharding import (
     count_devices,
     over_devices,
+    placed_like,
     psum,
     sharding_for,
     varying_like,
     with_auto_axes,
+    with_split_results,
     zeros_for,
 )
 from jaxconcepts._core._static import freeze, thaw
@@ -128,6 +130,7 @@ __all__ = [
     "over_devices",
     "over_steps",
     "pinned",
+    "placed_like",
     "positions",
     "positive",
     "precise",
@@ -151,5 +154,6 @@ __all__ = [
     "weighted",
     "where_masked",
     "with_auto_axes",
+    "with_split_results",
     "zeros_for",
 ]

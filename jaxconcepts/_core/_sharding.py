@@ -1,5 +1,6 @@
 """The little that sharded arrays need beyond what JAX does by itself."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -63,6 +64,43 @@ def with_auto_axes(function: Callable[..., R], *args: PyTree, like: PyTree = 0) 
                 "model must not close over arrays on a mesh with Explicit axes; bind them with "
                 "`jax.tree_util.Partial`, or use Auto axes"
             ) from error
+
+
+def with_split_results(function: Callable[..., R], *args: PyTree, leaves: Sequence[Any]) -> R:
+    """`with_auto_axes` for results that are made from these parameters, and split as they are."""
+    explicit = [jax.typeof(leaf).sharding for leaf in leaves]
+    if not any(any(sharding.spec) for sharding in explicit):
+        return with_auto_axes(function, *args)
+    shapes = jax.eval_shape(lambda: with_auto_axes(function, *args))
+    like = jax.tree.map(lambda sharding: sharding.spec, _shardings_of_results(shapes, leaves))
+    return with_auto_axes(function, *args, like=like)
+
+
+def placed_like(results: R, leaves: Sequence[Any]) -> R:
+    """The same for finished results on Auto axes, where the compiler has chosen a layout of its own."""
+    if not all(map(is_concrete, [*leaves, *jax.tree.leaves(results)])):
+        return results
+    named = [leaf for leaf in leaves if isinstance(getattr(leaf, "sharding", None), NamedSharding)]
+    if not any(any(leaf.sharding.spec) for leaf in named):
+        return results
+    return jax.device_put(results, _shardings_of_results(results, named))
+
+
+def _shardings_of_results(results: PyTree, leaves: Sequence[Any]) -> PyTree:
+    """The k-th array of a shape is split as the k-th leaf of that shape. Of the others, only factors are."""
+    shapes = {jnp.shape(leaf) for leaf in leaves}
+    alike = {
+        shape: itertools.cycle([leaf for leaf in leaves if jnp.shape(leaf) == shape]) for shape in shapes
+    }
+    whole = sharding_for((), leaves)
+
+    def of_result(result: Any) -> Any:
+        if result.shape in alike:
+            return sharding_for(result.shape, [next(alike[result.shape])]) or whole
+        is_factor = result.ndim == 3 and result.shape[1] == result.shape[2]
+        return sharding_for(result.shape, leaves) if is_factor else whole
+
+    return jax.tree.map(of_result, results)
 
 
 def count_devices(tree: PyTree) -> int | None:

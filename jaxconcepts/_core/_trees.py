@@ -31,10 +31,12 @@ def all_finite(tree: PyTree) -> Array:
 
 
 def is_function(node: Any) -> bool:
-    """Whether `node` is there to be called. An Equinox model with booleans for leaves is only a mask."""
+    """Whether `node` is there to be called. A module of booleans or shardings only describes another."""
     if not callable(node) or isinstance(node, type):
         return False
     leaves = [] if isinstance(node, jax.tree_util.Partial) else jax.tree.leaves(node)
+    if any(isinstance(leaf, jax.sharding.Sharding) for leaf in leaves):
+        return False
     return not leaves or not all(getattr(leaf, "dtype", type(leaf)) == bool for leaf in leaves)  # noqa: E721
 
 

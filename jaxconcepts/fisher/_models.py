@@ -4,18 +4,23 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxconcepts._core import (
     Array,
     AxisName,
     Batch,
     Model,
     PyTree,
+    as_arrays,
     check_count,
     check_flag,
+    placed_like,
     precise,
     refuse_if,
     static_mask,
     with_auto_axes,
+    with_split_results,
 )
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher._directions import directions_of
@@ -254,6 +259,12 @@ class _Options(NamedTuple):
 def _estimator(estimate: Callable[..., Any], *, keeps_batches_whole: bool = False) -> Callable[..., Any]:
     """`estimate(problem, max_factor, basis)` as a compiled function of the user's arguments."""
 
+    def split(params: PyTree, options: _Options) -> list[Array]:
+        """The leaves whose layout on a mesh the matrix follows. One that is not made by leaf stays whole."""
+        if options.mask is not None:
+            params = jax.tree.map(lambda flag, leaf: leaf if flag else None, options.mask, as_arrays(params))
+        return [] if keeps_batches_whole else [x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)]
+
     @precise("model", "likelihood", "options")
     def fisher(
         model: Model,
@@ -269,12 +280,15 @@ def _estimator(estimate: Callable[..., Any], *, keeps_batches_whole: bool = Fals
             may_interact = keeps_batches_whole or problem.directions.are_random
             return estimate(problem, options.max_factor, basis), None if may_interact else problem.interacts
 
-        return with_auto_axes(run, (model, likelihood, params, batch, key), basis)
+        return with_split_results(
+            run, (model, likelihood, params, batch, key), basis, leaves=split(params, options)
+        )
 
     def checked(arguments: tuple[Any, ...], key: Array | None, options: _Options, basis: Any = None) -> Any:
-        matrix, refused = fisher(*arguments, key, options.checked(arguments[2], key), basis)  # type: ignore[call-arg]
+        options = options.checked(arguments[2], key)
+        matrix, refused = fisher(*arguments, key, options, basis)  # type: ignore[call-arg]
         refuse_if(refused is not None and refused, REFUSAL)
-        return matrix
+        return placed_like(matrix, split(arguments[2], options))
 
     return checked
 

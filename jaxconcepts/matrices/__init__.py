@@ -6,13 +6,14 @@ from jaxconcepts.matrices._eigenpairs import eigenpairs
 from jaxconcepts.matrices._factors import Basis as Basis
 from jaxconcepts.matrices._factors import Factors as Factors
 from jaxconcepts.matrices._factors import add_factors as add_factors
+from jaxconcepts.matrices._factors import blockwise as blockwise
 from jaxconcepts.matrices._factors import diagonal_of as diagonal_of
 from jaxconcepts.matrices._factors import each_block as each_block
 from jaxconcepts.matrices._factors import eigh as eigh
 from jaxconcepts.matrices._factors import eigh_all as eigh_all
 from jaxconcepts.matrices._factors import is_factors as is_factors
 from jaxconcepts.matrices._hessian import hessian
-from jaxconcepts.matrices._inverse import invert_all as invert_all
+from jaxconcepts.matrices._inverse import inverse_roots as inverse_roots
 from jaxconcepts.matrices._kronecker import EigenKronecker, Kronecker
 from jaxconcepts.matrices._low_rank import LowRank
 from jaxconcepts.matrices._merge import CLASSES as CLASSES

@@ -1,4 +1,4 @@
-"""Inverses of many positive definite factors at once.
+"""Inverse square roots of many positive definite factors at once.
 
 On a CPU they are made of matrix products: LAPACK's threads spin after each call, which slows the next steps
 of a training loop by half.
@@ -15,9 +15,9 @@ _MAX_UNBLOCKED = 32
 _BLOCKS = 8
 
 
-def invert_all(factors: list[Array]) -> list[Array]:
-    """Of stacks `(blocks, n, n)` or diagonals `(blocks, n)`. Similar sizes share a loop, to compile less."""
-    inverses = {index: 1 / factor for index, factor in enumerate(factors) if factor.ndim == 2}
+def inverse_roots(factors: list[Array]) -> list[Array]:
+    """`L⁻¹` for each `L Lᵀ`, a stack `(blocks, n, n)` or a diagonal. Similar sizes share a compiled loop."""
+    inverses = {index: jax.lax.rsqrt(factor) for index, factor in enumerate(factors) if factor.ndim == 2}
     groups: dict[int, list[int]] = {}
     for index, factor in enumerate(factors):
         if factor.ndim == 3:
@@ -35,22 +35,19 @@ def invert_all(factors: list[Array]) -> list[Array]:
 def _invert(matrices: Array) -> Array:
     def by_cholesky(matrices: Array) -> Array:
         identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
-        root = solve_triangular(jnp.linalg.cholesky(matrices), varying_like(identity, matrices), lower=True)
-        return root.mT @ root
+        return solve_triangular(jnp.linalg.cholesky(matrices), varying_like(identity, matrices), lower=True)
 
-    return _eliminate(matrices, root_only=False) if on_cpu() else by_cholesky(matrices)
+    return _eliminate(matrices) if on_cpu() else by_cholesky(matrices)
 
 
-def _eliminate(matrices: Array, root_only: bool) -> Array:
-    """The inverse `L⁻ᵀL⁻¹` of each `L Lᵀ`, or only `L⁻¹`.
+def _eliminate(matrices: Array) -> Array:
+    """The row operations that turn `L Lᵀ` into `Lᵀ` turn the identity into `L⁻¹`.
 
-    The row operations that turn it into `Lᵀ` turn the identity into `L⁻¹`. Both share one array: left of the
-    current block it holds the identity's columns, and right of it its own. The rows that are done can sum up
-    the inverse in the same product that reduces the others.
+    Both share one array: left of the current block it holds the identity's columns, and right of it its own.
     """
     size = matrices.shape[-1]
     if size == 1:
-        return jax.lax.rsqrt(matrices) if root_only else 1 / matrices
+        return jax.lax.rsqrt(matrices)
     width = 1 if size <= _MAX_UNBLOCKED else -(-size // _BLOCKS)
     steps = -(-size // width)
     position, times = jnp.arange(steps * width), jnp.multiply if width == 1 else jnp.matmul
@@ -58,15 +55,15 @@ def _eliminate(matrices: Array, root_only: bool) -> Array:
     def reduce(step: Array, work: Array) -> Array:
         start, block = step * width, position // width - step
         rows = jax.lax.dynamic_slice_in_dim(work, start, width, axis=1)
-        root = _eliminate(jax.lax.dynamic_slice_in_dim(rows, start, width, axis=2), root_only=True)
+        root = _eliminate(jax.lax.dynamic_slice_in_dim(rows, start, width, axis=2))
         unit = (position[None, None] == start + jnp.arange(width)[None, :, None]).astype(work.dtype)
         along, down = block[None, None], block[None, :, None]
         rows = times(root, jnp.where(along == 0, unit, rows))
-        multiples = jnp.where(along > 0, rows, -unit if root_only else -rows).mT
+        multiples = jnp.where(along > 0, rows, -unit).mT
         return jnp.where((down == 0) | (along == 0), 0, work) - times(multiples, rows)
 
     work = jax.lax.fori_loop(0, steps, reduce, _padded(matrices, steps * width))[:, :size, :size]
-    return jnp.tril(work) if root_only else work
+    return jnp.tril(work)
 
 
 def _padded(matrices: Array, size: int) -> Array:

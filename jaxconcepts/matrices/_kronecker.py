@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, ArrayLike, PyTree, check_like, nan_where, precise, refuse_if
+from jaxconcepts._core import Array, ArrayLike, PyTree, check_like, nan_where, refuse_if
 from jaxconcepts._network import Layout, StoredLayout
 from jaxconcepts.matrices._diagonal import Diagonal
 from jaxconcepts.matrices._factors import Basis, Factors, diagonal_of, eigh_all, is_factors
 from jaxconcepts.matrices._merge import Assumptions, differ, weighted_mean, with_stored_assumptions
-from jaxconcepts.matrices._vectors import as_vector, damped, dense_of
+from jaxconcepts.matrices._vectors import algebra, as_vector, damped, dense_of
 
 
 class EigenKronecker(NamedTuple):
@@ -25,24 +25,24 @@ class EigenKronecker(NamedTuple):
     num_observations: Array
     assumed: Assumptions = None
 
-    @precise()
+    @algebra
     def matvec(self, vector: PyTree) -> PyTree:
         return self.from_eigenbasis(self._rotated().matvec(self.to_eigenbasis(vector)))
 
-    @precise()
+    @algebra
     def quadratic(self, vector: PyTree) -> Array:
         return self._rotated().quadratic(self.to_eigenbasis(vector))
 
     @damped
-    @precise()
+    @algebra
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         return self.from_eigenbasis(self._rotated().solve(self.to_eigenbasis(vector), damping=damping))
 
-    @precise()
+    @algebra
     def to_dense(self) -> Array:
         return dense_of(self.matvec, self.spectrum)
 
-    @precise()
+    @algebra
     def diagonal(self) -> PyTree:
         return self._replace(bases=jax.tree.map(jnp.square, self.bases)).from_eigenbasis(self.spectrum)
 
@@ -56,16 +56,16 @@ class EigenKronecker(NamedTuple):
         return self._rotated().logdet(damping=damping)
 
     @damped
-    @precise()
+    @algebra
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         return self.from_eigenbasis(self._rotated().sample(key, damping=damping))
 
-    @precise()
+    @algebra
     def to_eigenbasis(self, vector: PyTree) -> PyTree:
         """`Qᵀ v`, where `F = Q diag(spectrum) Qᵀ`."""
         return self._replace(bases=jax.tree.map(jnp.matrix_transpose, self.bases)).from_eigenbasis(vector)
 
-    @precise()
+    @algebra
     def from_eigenbasis(self, vector: PyTree) -> PyTree:
         """`Q v`."""
         leaves, treedef = jax.tree.flatten(as_vector(vector, self.spectrum))
@@ -113,7 +113,7 @@ class Kronecker(NamedTuple):
     num_observations: Array
     assumed: Assumptions = None
 
-    @precise()
+    @algebra
     def matvec(self, vector: PyTree) -> PyTree:
         def times(block: Factors | Array, leaf: Array) -> Array:
             if isinstance(block, Factors):
@@ -122,20 +122,20 @@ class Kronecker(NamedTuple):
 
         return jax.tree.map(times, self.blocks, as_vector(vector, self.diagonal()), is_leaf=is_factors)
 
-    @precise()
+    @algebra
     def quadratic(self, vector: PyTree) -> Array:
         return optax.tree.vdot(as_vector(vector, self.diagonal()), self.matvec(vector))
 
     @damped
-    @precise()
+    @algebra
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         return self.decomposed().solve(vector, damping=damping)
 
-    @precise()
+    @algebra
     def to_dense(self) -> Array:
         return dense_of(self.matvec, self.diagonal())
 
-    @precise()
+    @algebra
     def diagonal(self) -> PyTree:
         def of_block(block: Factors | Array) -> Array:
             return (
@@ -146,25 +146,25 @@ class Kronecker(NamedTuple):
 
         return jax.tree.map(of_block, self.blocks, is_leaf=is_factors)
 
-    @precise()
+    @algebra
     def trace(self) -> Array:
         return jnp.asarray(optax.tree.sum(self.diagonal()))
 
-    @precise()
+    @algebra
     def eigenvalues(self) -> Array:
         return self.decomposed().eigenvalues()
 
     @damped
-    @precise()
+    @algebra
     def logdet(self, *, damping: ArrayLike) -> Array:
         return self.decomposed().logdet(damping=damping)
 
     @damped
-    @precise()
+    @algebra
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         return self.decomposed().sample(key, damping=damping)
 
-    @precise()
+    @algebra
     def decomposed(self) -> EigenKronecker:
         """The same matrix in its eigenbasis."""
 

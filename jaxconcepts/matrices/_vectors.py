@@ -8,7 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._core import Array, PyTree, as_arrays, as_float_tree, check_like, in_range, is_none
+from jaxconcepts._core import (
+    Array,
+    PyTree,
+    as_arrays,
+    as_float_tree,
+    check_like,
+    in_range,
+    is_none,
+    precise,
+    with_split_results,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,6 +65,20 @@ def damped(method: Callable[P, R]) -> Callable[P, R]:
         return method(*args, **kwargs)
 
     return checked
+
+
+def algebra(method: Callable[P, R]) -> Callable[P, R]:
+    """`precise`, for a method of a matrix that may be split over devices. A vector keeps its layout."""
+
+    @functools.wraps(method)
+    def split(*args: P.args, **kwargs: P.kwargs) -> R:
+        given = kwargs.get("vector"), kwargs  # `precise` passes every argument by name.
+        leaves = [leaf for leaf in jax.tree.leaves(given) if isinstance(leaf, jax.Array)]
+        if not any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves):
+            return method(*args, **kwargs)
+        return with_split_results(lambda args, kwargs: method(*args, **kwargs), args, kwargs, leaves=leaves)
+
+    return precise()(split)
 
 
 def as_vector(vector: PyTree, params: PyTree) -> PyTree:

@@ -10,6 +10,8 @@ import optax
 from jaxconcepts._core import Array, PyTree, is_key, zeros_for
 from jaxconcepts.optim._setup import Leaves
 
+PAUSE_GROWTH = 1 / 3
+
 Estimated: TypeAlias = tuple[PyTree, PyTree, Array | None]
 """The matrix, its inverse and the noise."""
 
@@ -49,27 +51,25 @@ class Curvature(NamedTuple):
         self,
         estimate: Callable[["Curvature", Array], Estimated],
         count: Array,
-        every: Any,
+        pause: Any,
         decay: Any,
         usable: Array | bool = True,
     ) -> "Curvature":
-        """After `estimate(self, decay)`, if that is due and gives finite numbers."""
+        """After `estimate(self, decay)`, if that is due and is finite. The next follows a `pause`."""
 
         def refresh() -> Curvature:
             # The first estimates are a plain mean, so the zeros of the start never count.
             estimates = self.estimates + 1
             matrix, inverse, noise = estimate(self, jnp.minimum(decay, self.estimates / estimates))
-            new = Curvature(
-                matrix, inverse, estimates, count + pause_after(count, every), self.key_data, noise
-            )
+            new = Curvature(matrix, inverse, estimates, count + pause, self.key_data, noise)
             return jax.lax.cond(is_finite((matrix, inverse, noise)), lambda: new, lambda: self)
 
         return jax.lax.cond(usable & (count >= self.next_refresh), refresh, lambda: self)
 
 
-def pause_after(count: Array, longest: Any) -> Array:
+def pause_after(count: Array, longest: Any, growth: Any = PAUSE_GROWTH) -> Array:
     """Curvature changes fastest at the start, so the pauses between refreshes grow with the steps taken."""
-    return jnp.minimum(longest, 1 + count // 3).astype(count.dtype)
+    return jnp.minimum(longest, 1 + growth * count).astype(count.dtype)
 
 
 def is_finite(tree: PyTree) -> Array:

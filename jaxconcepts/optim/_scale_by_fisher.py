@@ -18,7 +18,7 @@ from jaxconcepts._core import (
 )
 from jaxconcepts.fisher.estimators import Problem, directions_of
 from jaxconcepts.likelihoods import Likelihood
-from jaxconcepts.optim._curvature import Curvature, Estimated
+from jaxconcepts.optim._curvature import Curvature, Estimated, pause_after
 from jaxconcepts.optim._estimates import ESTIMATES, along
 from jaxconcepts.optim._schedules import as_schedule
 from jaxconcepts.optim._setup import (
@@ -135,7 +135,10 @@ def _update(
         damping, decay, refresh_every = options
         problem = _of_kind(setup, kind, setup.problem(params, batch, state.curvature.key()))
         curvature = state.curvature.refreshed(
-            lambda *old: _estimate(setup, problem, *old), state.count, refresh_every, decay
+            lambda *old: _estimate(setup, problem, *old),
+            state.count,
+            pause_after(state.count, refresh_every),
+            decay,
         )
         vector = tuple(leaf.astype(problem.leaves[0].dtype) for leaf in vector)
         solution = ESTIMATES[setup.structure].solve(problem, curvature, vector, damping)

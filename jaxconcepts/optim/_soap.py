@@ -18,7 +18,6 @@ from jaxconcepts._core import (
     with_auto_axes,
     zeros_for,
 )
-from jaxconcepts._network import matrix_product
 from jaxconcepts.matrices import diagonal_of, eigh_all
 from jaxconcepts.optim._curvature import pause_after
 from jaxconcepts.optim._estimates import blend
@@ -109,7 +108,7 @@ def soap(
             return Side(full, full) if size <= max_factor else Side(None, full.update(shape=(1, size)))
 
         sides = tuple(
-            tuple(side(size, leaf.dtype) for size in _matrix_shape(leaf.shape)[1:])
+            tuple(side(size, leaf.dtype) for size in _matrix_shape(leaf.shape))
             for leaf in jax.tree.leaves(mean)
         )
         counter = jax.ShapeDtypeStruct((), jnp.int32)
@@ -146,7 +145,7 @@ def _step(gradients: Leaves, state: SoapState, options: tuple[Any, ...]) -> tupl
     (b1, b2, eps, refresh_every), count = options, optax.safe_increment(state.count)
     mean, squares = jax.tree.leaves(state.mean), jax.tree.leaves(state.squares)
     sides = jax.lax.cond(state.count == 0, _unrotated, lambda sides: sides, state.sides)
-    rotated = _times(_transposed(_bases(sides)), optax.tree.cast_like(list(gradients), mean))
+    rotated = _times(_bases(sides), optax.tree.cast_like(list(gradients), mean))
     sides = tuple(_observed(*pair, b2) for pair in zip(sides, rotated, strict=True))
 
     is_due = state.count >= state.next_refresh
@@ -160,20 +159,21 @@ def _step(gradients: Leaves, state: SoapState, options: tuple[Any, ...]) -> tupl
         is_due, state.count + pause_after(state.count, refresh_every), state.next_refresh
     )
     new = SoapState(count, next_refresh, like(state.mean, mean), like(state.squares, squares), sides)
-    return tuple(_times(_bases(sides), directions)), new
+    return tuple(_times(_bases(sides), directions, back=True)), new
 
 
 def _observed(sides: tuple[Side, ...], gradient: Array, decay: Array) -> tuple[Side, ...]:
-    def observed(side: Side, other: Side, rows: Array) -> Side:
-        spectrum = diagonal_of(other.factor)
-        rows *= jax.lax.rsqrt(divide(spectrum, jnp.mean(spectrum)) + _FLOOR + jnp.all(spectrum == 0))[:, None]
-        moments = jnp.sum(rows**2, -1) if side.basis is None else rows @ rows.mT
-        return side._replace(factor=blend(side.factor, moments, decay))
+    def observed(axis: int, side: Side) -> Side:
+        spectrum = diagonal_of(sides[1 - axis].factor)[0]
+        scales = jax.lax.rsqrt(divide(spectrum, jnp.mean(spectrum)) + _FLOOR + jnp.all(spectrum == 0))
+        rows = gradient.reshape(_matrix_shape(gradient.shape)) * jnp.expand_dims(scales, axis)
+        if side.basis is None:
+            moments = jnp.sum(rows**2, 1 - axis)
+        else:
+            moments = rows.T @ rows if axis else rows @ rows.T
+        return side._replace(factor=blend(side.factor, moments[None], decay))
 
-    if not sides:
-        return ()
-    matrix = gradient.reshape(_matrix_shape(gradient.shape))
-    return observed(sides[0], sides[1], matrix), observed(sides[1], sides[0], matrix.mT)
+    return tuple(observed(*pair) for pair in enumerate(sides))
 
 
 def _refreshed(
@@ -184,13 +184,13 @@ def _refreshed(
     def turned(side: Side, values: Array, turn: Array | None) -> Side:
         if side.basis is None or turn is None:
             return side
-        basis = side.basis @ turn
+        basis = side.basis[0] @ turn[0]
         # A Newton-Schulz step, or rounding would add up over a long run.
-        return Side(1.5 * basis - 0.5 * basis @ (basis.mT @ basis), jax.vmap(jnp.diag)(values))
+        return Side((1.5 * basis - 0.5 * basis @ (basis.T @ basis))[None], jax.vmap(jnp.diag)(values))
 
     found = iter(eigh_all([side.factor for own in sides for side in own]))
     pairs = [[next(found) for _ in own] for own in sides]
-    turns = _transposed([[turn for _, turn in own] for own in pairs])
+    turns = [[turn for _, turn in own] for own in pairs]
     sides = tuple(
         tuple(turned(side, *pair) for side, pair in zip(*own, strict=True))
         for own in zip(sides, pairs, strict=True)
@@ -216,20 +216,21 @@ def _bases(sides: Any) -> list[list[Array | None]]:
     return [[side.basis for side in own] for own in sides]
 
 
-def _transposed(factors: PyTree) -> PyTree:
-    return jax.tree.map(jnp.matrix_transpose, factors)
+def _times(bases: list[list[Array | None]], leaves: list[Array], *, back: bool = False) -> list[Array]:
+    """Each leaf in its two bases, or out of them."""
 
+    def turned(leaf: Array, left: Array | None, right: Array | None) -> Array:
+        matrix = leaf.reshape(_matrix_shape(leaf.shape))
+        if left is not None:
+            matrix = (left[0] if back else left[0].T) @ matrix
+        if right is not None:
+            matrix = matrix @ (right[0].T if back else right[0])
+        return matrix.reshape(leaf.shape)
 
-def _times(factors: list[list[Array | None]], leaves: list[Array]) -> list[Array]:
-    return [
-        matrix_product(pair[0], pair[1], leaf.reshape(_matrix_shape(leaf.shape))).reshape(leaf.shape)
-        if pair
-        else leaf
-        for pair, leaf in zip(factors, leaves, strict=True)
-    ]
+    return [turned(leaf, *pair) if pair else leaf for pair, leaf in zip(bases, leaves, strict=True)]
 
 
 def _matrix_shape(shape: Shape) -> Shape:
-    """`(1, rows, columns)`, or nothing for a leaf with fewer than two axes or no entries."""
-    splits = [(1, math.prod(shape[:axis]), math.prod(shape[axis:])) for axis in range(1, len(shape))]
+    """`(rows, columns)`, or nothing for a leaf with fewer than two axes or no entries."""
+    splits = [(math.prod(shape[:axis]), math.prod(shape[axis:])) for axis in range(1, len(shape))]
     return min(splits, key=max, default=()) if math.prod(shape) else ()

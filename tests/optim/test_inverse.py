@@ -1,9 +1,9 @@
-"""The natural gradient's own inverse is as good as a Cholesky solve."""
+"""The inverse roots of the natural gradient's factors are as good as Cholesky's."""
 
 import jax
 import numpy as np
 
-from jaxconcepts.matrices import invert_all
+from jaxconcepts.matrices import inverse_roots
 
 
 def test_ill_conditioned_factors_of_mixed_sizes():
@@ -11,11 +11,19 @@ def test_ill_conditioned_factors_of_mixed_sizes():
     for blocks, size in [(1, 1), (3, 7), (2, 33), (1, 300)]:
         rows = rng.normal(size=(blocks, 4, size)) + 3
         factors.append(np.float32(rows.mT @ rows / 40 + 0.02 * np.eye(size)))
-    *inverses, reciprocals = jax.jit(invert_all)([*factors, np.float32([[2, 4]])])
+    *inverses, reciprocals = jax.jit(inverse_roots)([*factors, np.float32([[4, 16]])])
 
     np.testing.assert_allclose(reciprocals, [[0.5, 0.25]])
     for factor, inverse in zip(factors, inverses, strict=True):
         # Whitened, so that the stiff directions count as much as the soft ones.
         root = np.linalg.cholesky(np.float64(factor))
-        whitened = root.mT @ np.float64(inverse) @ root
+        whitened = root.mT @ np.float64(inverse).mT @ np.float64(inverse) @ root
         np.testing.assert_allclose(np.linalg.eigvalsh(whitened), 1, atol=2e-3)
+
+
+def test_an_accelerator_gets_cholesky_and_no_sequential_loop(monkeypatch):
+    factors = [np.float32([[[4, 2], [2, 5]]])]
+    monkeypatch.setattr("jaxconcepts.matrices._inverse.on_cpu", lambda: False)
+    program = str(jax.make_jaxpr(lambda factors: inverse_roots(factors))(factors))
+    assert "cholesky" in program and "scan" not in program and "while" not in program
+    np.testing.assert_allclose(inverse_roots(factors)[0], [[[0.5, 0], [-0.25, 0.5]]], atol=1e-6)

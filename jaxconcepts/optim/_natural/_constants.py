@@ -2,16 +2,23 @@
 
 import dataclasses
 
+TINY = 1e-15
+"""So that a leaf without curvature or gradient stays where it is."""
+
 
 @dataclasses.dataclass
 class Constants:
     # The preconditioner. Floors are relative to the mean eigenvalue.
     floor: float = 0.1
+    repeated_floor: float = 0.004
+    """For the factor of the inputs, which a repeated batch shows exactly."""
     floor_for_scarcity: float = 3.0
     """A layer's floor rises by this for each weight that it has for each number observed."""
     largest_floor: float = 10.0
     outputs_share: float = 0.15
     """Of that rise, for the factor of the outputs."""
+    tail_floor: float = 0.5
+    """Stands for the eigenvalues that a wide factor's low-rank inverse leaves out."""
     diagonal_floor: float = 2.0
     first_floor: float = 1e-3
     """For an exact matrix, until the first step has chosen the damping."""
@@ -19,23 +26,27 @@ class Constants:
     """Of the damping, in an approximate matrix. With all of it, the first steps are plain gradients, which
     saturate a deep net's units."""
     curvature_decay: float = 0.6
+    pause_growth: float = 0.7
+    """On a stream, the pause between two estimates for each step taken so far."""
     conjugate_gradient_steps: int = 20
 
     # Steps on a stream.
     momentum: float = 0.8
-    nats: float = 1e-3
+    nats: float = 5e-4
     """A step's divergence for each number predicted, in a layer of 4,096 weights."""
-    size_exponent: float = 0.45
-    inflation_exponent: float = 0.4
-    """The share of the floors' inflation that does not count as divergence."""
-    largest_change: float = 0.22
+    size_exponent: float = 0.65
+    normalised_nats: float = 8.0
+    """Times as many for a convolution in a model whose examples interact: batch norm allows longer steps."""
+    largest_change: float = 0.16
     """Of a layer's weights, relative to `1/√fan_in`."""
     vector_scale: float = 0.3
     """Stands for `1/√fan_in` in embeddings, and in leaves that are no layer."""
     weights_share: float = 0.3
     """Once this share of the weights' own size is more than that, it counts instead."""
-    warm_up: float = 10
-    annealing: float = 500
+    full_batch: float = 32.0
+    """A batch of fewer observations gets shorter steps, and a longer memory."""
+    warm_up: float = 10.0
+    annealing: float = 500.0
     """After this many steps, the length falls as `1/√t`."""
     cool_down: float = 0.6
     """The last share of a run of known length, over which it falls linearly to 0."""
@@ -46,10 +57,13 @@ class Constants:
     """The damping's factor after a good step."""
     least_damping: float = 1e-3
     """Relative to the curvature along the step."""
-    few_observations: float = 16
+    few_observations: float = 16.0
     """A batch of no more is damped at least by its own curvature."""
-    many_observations: float = 256
+    many_observations: float = 256.0
     """A batch of fewer counts for that much less, towards the curvature and the damping."""
+    coasting: float = 0.93
+    """The momentum once a step gains less than a narrow model's rounding."""
+    coasting_step: float = 0.7
     least_trust: float = 0.03
 
 

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 from jaxconcepts._core import Array, divide, observation_shape, psum, weighted
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.fisher.estimators import HeadPart, Problem, TracedTerm
+from jaxconcepts.matrices import blockwise
 from jaxconcepts.optim._natural._constants import CONSTANTS
-from jaxconcepts.optim._natural._preconditioners import Block
+from jaxconcepts.optim._natural._preconditioner import Block
 
 _QUINTIC = 3.4445, -4.775, 2.0315
 """Muon's odd polynomial, which takes (0, 1] to about 1, and has the slope 3.4 at 0."""
+_MAX_CLIPPED = 100
+"""In a layer with one row for each example, clipping a wider matrix costs more time than it saves."""
 
 
 def annealing(count: Array, steps: Any) -> Array:
@@ -29,59 +32,79 @@ def annealing(count: Array, steps: Any) -> Array:
     return share * jnp.minimum(jnp.maximum(steps - count, 1) / (CONSTANTS.cool_down * steps), 1)
 
 
-def schedule(count: Array, steps: Any) -> Array:
+def schedule(count: Array, steps: Any, observations: Array) -> Array:
     warm_up = CONSTANTS.warm_up if steps is None else jnp.minimum(CONSTANTS.warm_up, steps / 4)
-    return jnp.minimum((count + 1) / warm_up, 1) * annealing(count, steps)
+    return (
+        jnp.minimum((count + 1) / warm_up, 1) * annealing(count, steps) * _fullness(observations) ** (1 / 3)
+    )
 
 
-def limited(block: Block, weights: Array, noise: Array) -> Array:
-    """A block's direction, with its largest components clipped, at its full length.
+def momentum(observations: Array) -> Array:
+    return 1 - (1 - CONSTANTS.momentum) * jnp.sqrt(_fullness(observations))
+
+
+def _fullness(observations: Array) -> Array:
+    return jnp.minimum(observations / CONSTANTS.full_batch, 1)
+
+
+def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[Array, Array]:
+    """A block's direction, with its largest components clipped, at a share of its full length.
 
     Two limits combine. One is the divergence. The other is the change of the weights, since the Fisher matrix
-    does not see a unit saturate, nor the curvature of a layer that a zero has cut off.
+    does not see a unit saturate, nor the curvature of a layer that a zero has cut off. The second result is
+    finite if the first is.
     """
     if not block.direction.size:
-        return block.direction
-    direction, square = _spectrally_clipped(block) if block.is_matrix else _clipped(block)
-    axes = (1, 2) if block.is_matrix else None
-    size = math.prod(direction.shape[block.is_matrix :])
-    nats = CONSTANTS.nats * noise * (size / 4096) ** CONSTANTS.size_exponent
-    nats *= block.inflation**CONSTANTS.inflation_exponent
-    usual = CONSTANTS.vector_scale if block.fan_in is None else block.fan_in**-0.5
-    change = CONSTANTS.largest_change**2 * jnp.maximum(
-        usual**2, CONSTANTS.weights_share**2 * jnp.mean(weights**2)
-    )
-    excess = square / (2 * nats) + jnp.mean(direction**2, axes, keepdims=True) / change
-    return direction * jnp.where(excess == 0, 0, jax.lax.rsqrt(excess)).astype(direction.dtype)
+        return block.direction, jnp.zeros_like(share)
+    size = math.prod(block.direction.shape[block.is_matrix :])
+    nats = CONSTANTS.nats * (size / 4096) ** CONSTANTS.size_exponent * noise
+    nats *= CONSTANTS.normalised_nats if block.role.is_normalised else 1
+    usual = CONSTANTS.vector_scale if block.role.fan_in is None else block.role.fan_in**-0.5
+    change = jnp.maximum(usual**2, CONSTANTS.weights_share**2 * jnp.mean(weights**2))
+    change *= CONSTANTS.largest_change**2
+
+    def of_block(vector: Array, direction: Array) -> tuple[Array, Array]:
+        if not block.is_matrix:
+            direction, square = _clipped(vector, direction)
+        elif block.role.is_shared or min(vector.shape) <= _MAX_CLIPPED:
+            direction, square = _spectrally_clipped(vector, direction)
+        else:
+            square = jnp.sum(vector * direction)
+        excess = square / (2 * nats) + jnp.mean(direction**2) / change
+        return direction * jnp.where(excess == 0, 0, share * jax.lax.rsqrt(excess)).astype(
+            vector.dtype
+        ), excess
+
+    return blockwise(of_block, *block[:2]) if block.is_matrix else of_block(*block[:2])
 
 
-def _clipped(block: Block) -> tuple[Array, Array]:
+def _clipped(vector: Array, direction: Array) -> tuple[Array, Array]:
     """The direction, with no whitened entry far above the others, and its square in the metric."""
-    squares = block.vector * block.direction
+    squares = vector * direction
     softened = nonzero(squares + jnp.mean(squares))
-    return block.direction * jax.lax.rsqrt(softened), jnp.sum(squares / softened)
+    return direction * jax.lax.rsqrt(softened), jnp.sum(squares / softened)
 
 
-def _spectrally_clipped(block: Block) -> tuple[Array, Array]:
+def _spectrally_clipped(vector: Array, direction: Array) -> tuple[Array, Array]:
     """The same for the singular values of the whitened matrix `X = L^½ G R^½`.
 
     K-FAC underrates the curvature along a few directions, which then take up the whole step. No roots are
     needed: for `D = L G R`, the small matrix `GᵀD` is similar to `XᵀX`, and `L^½ X p(XᵀX) R^½ = D p(GᵀD)`.
     """
-    is_wide = block.vector.shape[1] < block.vector.shape[2]
-    squares = block.direction @ block.vector.mT if is_wide else block.vector.mT @ block.direction
-    identity, (a, b, c) = jnp.eye(squares.shape[-1], dtype=squares.dtype)[None], _QUINTIC
-    total = nonzero(jnp.sum(squares * identity, (1, 2), keepdims=True))
-    squares, product = squares / total, None
+    is_wide = vector.shape[0] < vector.shape[1]
+    squares = direction @ vector.T if is_wide else vector.T @ direction
+    identity, (a, b, c) = jnp.eye(len(squares), dtype=squares.dtype), _QUINTIC
+    total = nonzero(jnp.sum(squares * identity))
+    squares /= total
+    product = None
     # Enough rounds to lift the mean singular value to 1. Smaller ones are mostly noise, and stay small.
-    for _ in range(max(round(math.log(squares.shape[-1]) / (2 * math.log(a))), 1)):
+    for _ in range(max(round(math.log(len(squares)) / (2 * math.log(a))), 1)):
         factor = a * identity + b * squares + c * (squares @ squares)
         product = factor if product is None else product @ factor
         half = factor @ squares
         squares = factor @ half  # The compiler drops the last.
-    square = jnp.sum(factor * half.mT, (1, 2), keepdims=True)
     product = jax.lax.rsqrt(total) * jnp.asarray(product)
-    return product @ block.direction if is_wide else block.direction @ product, square
+    return product @ direction if is_wide else direction @ product, jnp.sum(factor * half.T)
 
 
 def noise_of(problem: Problem) -> Array:

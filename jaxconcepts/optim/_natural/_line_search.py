@@ -47,7 +47,7 @@ def conclude(
     objective_after: Callable[[Leaves], Array],
 ) -> tuple[Leaves, NaturalGradientState]:
     """The updates to take and the new state, given the objective as a function of the updates."""
-    rounding = _rounding(value, params)
+    rounding = _rounding(value, params) + proposal.forecast.rounding
     value, rounding = (jnp.astype(x, proposal.share.dtype) for x in (value, rounding))
     promised, slope = proposal.state.review.promised, proposal.forecast.slope
 
@@ -110,7 +110,6 @@ def _settle(
         step_size=step_size,
         momentum=momentum,
         rejected=state.rejected + (share == 0),
-        gradients=_scaled(state.gradients, ~failed),
         update=like(state.update, kept),
         curvature=state.curvature._replace(next_refresh=jnp.where(failed, 0, state.curvature.next_refresh)),
         review=optax.tree.where(is_sound, review, before.review),

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxconcepts._core import PyTree
 from jaxconcepts.matrices import Factors
-from jaxconcepts.optim._natural._preconditioners import LayerFactors
+from jaxconcepts.optim._natural._kronecker import LayerFactors
 from jaxconcepts.optim._setup import like
 
 
@@ -37,7 +37,7 @@ def _block(stored: Any, template: Any) -> Any:
     if not isinstance(stored, dict):
         return template
     terms = tuple((term["0"], term["1"]) for _, term in sorted(stored["terms"].items()))
-    return LayerFactors.of(Factors(stored["layout"], terms).pooled(), template.mean is not None)
+    return LayerFactors(*Factors(stored["layout"], terms).pooled())
 
 
 def _unravelled(flat: Any, template: PyTree) -> PyTree:

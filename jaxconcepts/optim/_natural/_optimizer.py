@@ -12,9 +12,10 @@ from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim._curvature import Curvature, Estimated
 from jaxconcepts.optim._natural._line_search import conclude
-from jaxconcepts.optim._natural._preconditioners import PRECONDITIONERS, Damping
+from jaxconcepts.optim._natural._preconditioner import Damping
 from jaxconcepts.optim._natural._proposal import Options, estimate, propose, with_directions
 from jaxconcepts.optim._natural._state import NaturalGradientState, initial_state
+from jaxconcepts.optim._natural._structures import PRECONDITIONERS
 from jaxconcepts.optim._setup import (
     Leaves,
     Setup,

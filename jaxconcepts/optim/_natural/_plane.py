@@ -8,8 +8,9 @@ import optax
 
 from jaxconcepts._core import Array, count_devices, divide
 from jaxconcepts.fisher import estimators
-from jaxconcepts.fisher.estimators import Exact, Problem, Sampled
+from jaxconcepts.fisher.estimators import Exact, Problem, Sampled, TracedTerm
 from jaxconcepts.optim._estimates import along, knows_fisher
+from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._setup import Leaves
 
 _DRAWS = 16
@@ -27,6 +28,8 @@ class Plane(NamedTuple):
     fisher: Array
     gram: Array
     lengths: Array
+    rounding: Array
+    """How much the risk changes by rounding alone, in a model that computes in a narrower type."""
 
     def minimiser(self, damping: Array, scale: Array) -> Array:
         """For an objective that holds `scale` times the risk."""
@@ -38,6 +41,11 @@ class Plane(NamedTuple):
         apart = left > jnp.finfo(d.dtype).eps ** 0.5 * d
         second = jnp.where(apart, -divide(slopes[1] - overlap * slopes[0], left), 0)
         return jnp.stack([-divide(slopes[0], a) - overlap * second, second])
+
+    def coasting(self, damping: Array, scale: Array) -> Array:
+        """A heavy ball, which averages over noise in the gradients."""
+        best = -divide(self.slopes[0] / scale, self.fisher[0, 0] + damping * self.gram[0, 0])
+        return jnp.stack([CONSTANTS.coasting_step * best, CONSTANTS.coasting * self.lengths[1]])
 
     def curvature_along(self, coefficients: Array) -> Array:
         """`δᵀFδ / δᵀδ`."""
@@ -59,10 +67,27 @@ def plane_of(
     flat[:2], units = map(divide, flat, lengths), list(map(divide, directions, lengths))
     products = jnp.array([[_dot(unit, other) for unit in flat[:2]] for other in flat])
     risk_slopes, fisher = jnp.zeros_like(products[0]), jnp.zeros_like(products[:2])
+    exact = along(problem, Exact() if knows_fisher(problem) else Sampled(_DRAWS))
     if has_products(problem):
-        exact = along(problem, Exact() if knows_fisher(problem) else Sampled(_DRAWS))
         risk_slopes, fisher = optax.tree.cast(estimators.slopes_and_gram(exact, units), products.dtype)
-    return Plane(products[2], products[-1], risk_slopes, fisher, products[:2], jnp.stack(lengths)), units
+    rounding = jnp.astype(_rounding(exact), products.dtype)
+    return Plane(
+        products[2], products[-1], risk_slopes, fisher, products[:2], jnp.stack(lengths), rounding
+    ), units
+
+
+def _rounding(problem: Problem) -> Array:
+    """The divergence of moving each output by its last bit."""
+
+    def of_term(term: TracedTerm) -> Array:
+        if term.model.epsilon <= jnp.finfo(problem.leaves[0].dtype).eps:
+            return jnp.zeros(())
+        outputs = term.model.apply(term.model.leaves, term.model.safe_inputs())
+        heads = term.heads(term.observations, outputs)
+        errors = tuple(term.model.epsilon * jnp.where(jnp.isfinite(each), each, 0) for each in outputs)
+        return optax.tree.vdot(errors, problem.directions.product(heads, errors)) / 2
+
+    return problem.mean(list(map(of_term, problem.terms)))
 
 
 def _joined(leaves: Leaves) -> Leaves:

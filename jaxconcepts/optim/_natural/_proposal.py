@@ -10,15 +10,16 @@ from jax.flatten_util import ravel_pytree
 from jaxconcepts._core import Array, Batch, PyTree, divide, precise, with_auto_axes
 from jaxconcepts.fisher.estimators import Exact, Probed, Problem, Sampled
 from jaxconcepts.matrices import Dense
-from jaxconcepts.optim._curvature import Curvature, Estimated, is_finite
+from jaxconcepts.optim._curvature import PAUSE_GROWTH, Curvature, Estimated, is_finite, pause_after
 from jaxconcepts.optim._estimates import along, blend, knows_fisher
 from jaxconcepts.optim._natural import _lengths
 from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._natural._marquardt import Easing, Review, first_damping
 from jaxconcepts.optim._natural._plane import Plane, has_products, plane_of
-from jaxconcepts.optim._natural._preconditioners import PRECONDITIONERS, Damping, Preconditioner
+from jaxconcepts.optim._natural._preconditioner import Damping, Preconditioner
 from jaxconcepts.optim._natural._repetition import checksum_of
 from jaxconcepts.optim._natural._state import NaturalGradientState
+from jaxconcepts.optim._natural._structures import PRECONDITIONERS
 from jaxconcepts.optim._setup import Leaves, Setup, like
 
 
@@ -37,6 +38,8 @@ class Forecast(NamedTuple):
     curvature: Array
     """`δᵀFδ / δᵀδ`."""
     easing: Easing
+    rounding: Array
+    """Of the objective, by the model's own."""
 
 
 class Proposal(NamedTuple):
@@ -49,6 +52,18 @@ class Proposal(NamedTuple):
     """Whether the quadratic model made the step, which then has to prove itself."""
     share: Array
     """Of the step, to be taken if it does. It is 0 if the batch is at fault."""
+
+
+class _Step(NamedTuple):
+    """What either rule gives."""
+
+    updates: Leaves
+    is_finite: Array
+    multiples: Array
+    """Of the direction and of the last update."""
+    damping: Array
+    review: Review
+    forecast: Forecast
 
 
 def with_directions(preconditioner: Preconditioner, problem: Problem) -> Problem:
@@ -72,7 +87,7 @@ def estimate(
     matrix, noise = preconditioner.updated(problem, old and old.matrix, decay), None
     if not preconditioner.is_exact:
         noise = blend(old and old.noise, _lengths.noise_of(problem).astype(problem.leaves[0].dtype), decay)
-    return matrix, preconditioner.inverted(problem, matrix, damping), noise
+    return matrix, preconditioner.inverted(problem, matrix, damping, old and old.inverse), noise
 
 
 @precise("setup")
@@ -116,75 +131,71 @@ def _propose(
     seen = numbers * (count + 2 * CONSTANTS.warm_up)
     damping = Damping(jnp.where(is_modelled, state.damping, 0), jnp.where(repeats, 0, 1 / seen).astype(dtype))
 
+    growth = jnp.where(repeats, PAUSE_GROWTH, CONSTANTS.pause_growth)
     is_noisy = ~repeats | problem.directions.are_random
     curvature = state.curvature.refreshed(
         lambda *old: estimate(preconditioner, problem, damping, *old),
         count,
-        1 if preconditioner.is_exact else options.refresh_every,
+        pause_after(count, 1 if preconditioner.is_exact else options.refresh_every, growth),
         jnp.where(is_noisy, CONSTANTS.curvature_decay ** jnp.maximum(easing.pace, 0.1), 0),
         usable,
     )
-    # Nesterov's momentum, as it is written for stochastic gradients.
+    # Nesterov's momentum, as it is written for stochastic gradients. What led to a failed step is forgotten.
+    momentum = CONSTANTS.momentum if preconditioner.is_exact else _lengths.momentum(observations)
+    forgets = repeats | (is_modelled & (state.review.promised == 0))
     kept, before = (
-        jnp.where(repeats, 0, CONSTANTS.momentum).astype(dtype),
+        jnp.where(forgets, 0, momentum).astype(dtype),
         tuple(jax.tree.leaves(state.gradients)),
     )
-    summed = optax.tree.add_scale(gradients[0], kept, before)
-    blocks = preconditioner.blocks(
-        problem, curvature, optax.tree.add_scale(gradients[0], kept, summed), damping
-    )
-    share = _lengths.schedule(count, options.steps).astype(dtype)
+    summed = optax.tree.where(usable, optax.tree.add_scale(gradients[0], kept, before), before)
+    vector = optax.tree.add_scale(gradients[0], kept, summed)
+    blocks = preconditioner.blocks(problem, curvature, vector, damping)
 
-    def on_a_stream() -> list[Array]:
-        dispersion = _lengths.dispersion(problem, curvature.noise).astype(dtype)
-        return [_lengths.limited(block, problem.leaves[block.leaf], dispersion) for block in blocks]
-
-    parts = [block.direction for block in blocks]
-    if not preconditioner.is_exact:
-        parts = jax.lax.cond(is_modelled, lambda: parts, on_a_stream)
-    directions = preconditioner.assembled(problem, curvature, parts), tuple(jax.tree.leaves(state.update))
-
-    def by_the_model() -> tuple[Array, Array, Review, Forecast]:
+    def by_the_model() -> _Step:
+        direction = preconditioner.assembled(problem, curvature, [block.direction for block in blocks])
+        directions = direction, tuple(jax.tree.leaves(state.update))
         plane, units = plane_of(problem, gradients, directions)
         running = None
         if isinstance(matrix := curvature.matrix, Dense):
             flat = jnp.stack([ravel_pytree(unit)[0] for unit in units])
             # A confident model's curvature lies in a few examples, which this batch may lack.
             running = jnp.where(repeats & has_products(problem), 0, flat @ matrix.entries @ flat.T)
-        return _modelled(plane, running, state, easing, repeats, options)
+        multiples, absolute, review, forecast = _modelled(plane, running, state, easing, repeats, options)
+        updates = jax.tree.map(lambda new, last: multiples[0] * new + multiples[1] * last, *directions)
+        return _Step(updates, is_finite((multiples, plane.gram)), multiples, absolute, review, forecast)
 
-    def by_the_schedule() -> tuple[Array, Array, Review, Forecast]:
-        zero = jnp.zeros_like(share)
+    def by_the_schedule() -> _Step:
+        share = _lengths.schedule(count, options.steps, observations).astype(dtype)
+        dispersion, zero = _lengths.dispersion(problem, curvature.noise).astype(dtype), jnp.zeros_like(share)
+        pairs = [_lengths.limited(block, problem.leaves[block.leaf], dispersion, -share) for block in blocks]
+        updates = preconditioner.assembled(problem, curvature, [part for part, _ in pairs])
         review = state.review._replace(promised=zero, unjudged_slope=zero, trust=zero + 1)
-        return jnp.stack([-share, zero]), state.damping, review, Forecast(zero, zero, easing)
+        is_sound, multiples = is_finite([excess for _, excess in pairs]), jnp.stack([-share, zero])
+        return _Step(updates, is_sound, multiples, state.damping, review, Forecast(zero, zero, easing, zero))
 
-    if preconditioner.is_exact:
-        rule = by_the_model()
+    if preconditioner.is_exact or not has_products(problem):
+        step = by_the_model() if preconditioner.is_exact else by_the_schedule()
     else:
-        rule = (
-            jax.lax.cond(is_modelled, by_the_model, by_the_schedule)
-            if has_products(problem)
-            else by_the_schedule()
-        )
-    (step, momentum), absolute, review, forecast = rule
-    updates = jax.tree.map(lambda new, last: step * new + momentum * last, *directions)
+        step = jax.lax.cond(is_modelled, by_the_model, by_the_schedule)
 
     # On the same objective, a step begins at the value where the last one ended.
-    drift = jnp.abs(value - state.review.value) - 1e-3 * jnp.abs(value)
-    drifted = repeats & (state.review.promised > 0) & (drift > 0.1 * state.review.promised)
-    repetition = repetition.doubted(drifted | (repeats & (state.step_size == 0) & (count > 0)))
-    is_sound = usable & (curvature.estimates > 0) & is_finite(updates)
+    drift = jnp.abs(value - state.review.value) - 1e-3 * jnp.abs(value) - step.forecast.rounding
+    is_known = (state.review.promised > 0) | ((state.step_size == 0) & (count > 0))
+    repetition = repetition.doubted(repeats & is_known & (drift > 0.1 * state.review.promised))
+    is_sound = usable & (curvature.estimates > 0) & step.is_finite
     new = state._replace(
-        damping=absolute,
-        step_size=-step,
-        momentum=momentum,
+        damping=step.damping,
+        step_size=-step.multiples[0],
+        momentum=step.multiples[1],
         faults=jnp.where(is_sound, 0, state.faults + jnp.isfinite(value)),
-        gradients=like(state.gradients, optax.tree.where(usable, summed, before)),
+        gradients=like(state.gradients, summed),
         curvature=curvature,
-        review=review,
+        review=step.review,
         repetition=optax.tree.where(usable, repetition, state.repetition),
     )
-    return Proposal(updates, new, forecast, is_modelled & is_sound, jnp.where(is_sound, review.trust, 0))
+    return Proposal(
+        step.updates, new, step.forecast, is_modelled & is_sound, jnp.where(is_sound, step.review.trust, 0)
+    )
 
 
 def _modelled(
@@ -200,12 +211,17 @@ def _modelled(
     least = CONSTANTS.least_trust * _lengths.annealing(state.count, options.steps)
     overshoot, trust = review.trusted(plane, scale, least.astype(scale.dtype))
     trust = jnp.where(repeats, 1, trust)
-    damping = review.judged_late(state.damping, plane, easing, repeats)
+    damping = review.judged_late(
+        state.damping, plane, easing, repeats & (review.promised > scale * plane.rounding)
+    )
     plane = plane if running is None else plane._replace(fisher=plane.fisher + running)
     damping = jnp.where(damping == 0, first_damping(plane), damping)
     coefficients = plane.minimiser(damping, scale)
     slopes = jnp.stack([plane.own_slopes, plane.risk_slopes]) @ coefficients
     promised = -plane.slopes @ coefficients / 2
+    # Below that, the model's best step would only chase the rounding errors of the weights.
+    coasts = promised < scale * plane.rounding
+    coefficients = jnp.where(coasts, plane.coasting(damping, scale), coefficients)
     review = Review(review.value, promised, jnp.zeros_like(promised), slopes, scale, overshoot, trust)
-    forecast = Forecast(slopes[0], plane.curvature_along(coefficients), easing)
+    forecast = Forecast(slopes[0], plane.curvature_along(coefficients), easing, scale * plane.rounding)
     return divide(coefficients, plane.lengths), damping, review, forecast
