@@ -4,15 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, nan_unless, only_valid, same_shape
-from jaxconcepts._core.numerics import log, refined, sigmoid, softplus, times
+from jaxconcepts._core.numerics import log, refined, sigmoid, softplus_both_ways, times
 from jaxconcepts.likelihoods._bernoulli import Bernoulli, bernoulli_kl
 from jaxconcepts.likelihoods._parameters import Family, like_outputs, not_negative, stored
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import draw, poisson_counts, skewed_normal
-from jaxconcepts.likelihoods._stirling import least_poisson_nll, poisson_nll
+from jaxconcepts.likelihoods._stirling import least_poisson_nll, log_factorial, poisson_nll
 
 
 @jax.tree_util.register_dataclass
@@ -73,12 +72,12 @@ def binomial(trials: ArrayLike) -> Binomial:
 
 
 def _nll(logit: Array, y: Array, n: Array) -> Array:
-    log_p, log_q = -softplus(-logit), -softplus(logit)
-    plain = -times(y, log_p) - times(n - y, log_q) + gammaln(y + 1) + gammaln(n - y + 1) - gammaln(n + 1)
+    log_q, log_p = (-each for each in softplus_both_ways(logit))
+    all_alike = -times(y, log_p) - times(n - y, log_q)
+    plain = all_alike + log_factorial(y) + log_factorial(n - y) - log_factorial(n)
     # Successes and failures are two Poisson counts, given their sum. That form has no terms of size n.
     successes = poisson_nll(n * sigmoid(logit), log(n) + log_p, y)
     failures = poisson_nll(n * sigmoid(-logit), log(n) + log_q, n - y)
-    all_alike = -times(y, log_p) - times(n - y, log_q)
     accurate = jnp.where((y == 0) | (y == n), all_alike, successes + failures - least_poisson_nll(n))
     return refined(plain, accurate)
 

@@ -32,11 +32,12 @@ class Gamma(Family):
 
     @compiled()
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
-        def least(y: Array, dispersion: Array) -> Array:
+        def least(y: Array) -> Array:
+            dispersion = self._dispersion(y)  # Not through `only_valid`, so that a scalar stays one.
             return jnp.log(y) + jnp.log(dispersion) / 2 + LOG_ROOT_TWO_PI + stirling_error(dispersion)
 
         outputs, targets = same_shape(outputs=outputs, targets=targets)
-        constants = only_valid(least, _is_valid(outputs, targets), targets, self._dispersion(outputs))
+        constants = only_valid(least, _is_valid(outputs, targets), targets)
         return self.deviance(outputs, targets) / 2 + per_observation(constants)
 
     @compiled()

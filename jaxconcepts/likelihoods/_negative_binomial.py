@@ -1,19 +1,20 @@
 """The likelihood of a count that varies more than Poisson's."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
-from jaxconcepts._core.numerics import kl_terms, log, refined, sigmoid, softplus, times
+from jaxconcepts._core.numerics import kl_terms, log, refined, sigmoid, softplus, softplus_both_ways, times
 from jaxconcepts.likelihoods._parameters import Family, like_outputs, not_negative, stored
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import poisson_counts, unit_gamma
 from jaxconcepts.likelihoods._stirling import (
     least_poisson_nll,
     log1p_over,
+    log_factorial,
     log_ratio,
     log_rising,
     stirling_error,
@@ -39,7 +40,8 @@ class NegativeBinomial(Family):
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
         outputs, targets = same_shape(outputs=outputs, targets=targets)
         valid = (targets >= 0) & (targets < jnp.inf) & ~jnp.isnan(outputs)
-        return per_observation(only_valid(_nll, valid, outputs, targets, self._dispersion(outputs)))
+        loss = functools.partial(_nll, dispersion=self._dispersion(outputs))  # A scalar stays one.
+        return per_observation(only_valid(loss, valid, outputs, targets))
 
     @compiled()
     def sample(self, key: Array, outputs: ArrayLike) -> Array:
@@ -103,9 +105,10 @@ def _nll(log_mean: Array, y: Array, dispersion: Array) -> Array:
     t, positive = jnp.where(wide, 0, dispersion * mean), jnp.where(wide, dispersion, 1)
     z = jnp.where(wide, log_mean, 0) + jnp.log(positive)
     like_poisson = mean * log1p_over(t) + y * jnp.log1p(t) - times(y, log_mean)
-    like_gamma = softplus(z) / positive + y * (softplus(-z) + jnp.log(positive))
+    above, below = softplus_both_ways(z)
+    like_gamma = above / positive + y * (below + jnp.log(positive))
     kernel = jnp.where(wide, like_gamma, like_poisson)
-    plain = kernel - log_rising(y, dispersion) + gammaln(y + 1)
+    plain = kernel - log_rising(y, dispersion) + log_factorial(y)
 
     # The terms of size y log y cancel on paper in the divergence from the mean that equals the count.
     spread = y * dispersion
@@ -123,8 +126,9 @@ def _kl(p: Array, log_p: Array, log_q: Array, gap: Array, dispersion: Array) -> 
     small = jnp.where(close, gap, 0)
 
     # The logs of the ratios of the chances of a success, φμ/(1 + φμ), and of a failure.
-    failure = jnp.where(close, -jnp.log1p(sigmoid(z_p) * jnp.expm1(small)), softplus(z_p) - softplus(z_q))
-    far = jnp.where(z_p > 0, softplus(-z_p) - softplus(-z_q), gap + failure)
+    (above_p, below_p), (above_q, below_q) = softplus_both_ways(z_p), softplus_both_ways(z_q)
+    failure = jnp.where(close, -jnp.log1p(sigmoid(z_p) * jnp.expm1(small)), above_p - above_q)
+    far = jnp.where(z_p > 0, below_p - below_q, gap + failure)
     success = jnp.where(close, -jnp.log1p(sigmoid(-z_p) * jnp.expm1(-small)), far)
     shift = (jnp.exp(log_q) - p) * sigmoid(-z_q)
     return kl_terms(p, shift, success) + kl_terms(1 / dispersion, -shift, failure)

@@ -4,14 +4,13 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
 from jaxconcepts._core.numerics import kl_terms, refined, times
 from jaxconcepts.likelihoods._parameters import Family
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import poisson_counts
-from jaxconcepts.likelihoods._stirling import poisson_nll
+from jaxconcepts.likelihoods._stirling import log_factorial, poisson_nll
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +61,7 @@ def _nll(log_rate: Array, count: Array) -> Array:
     overflows = jnp.isinf(jnp.exp(log_rate))
     log_rate = jnp.where(overflows, 0, log_rate)
     rate = jnp.exp(log_rate)
-    plain = rate - times(count, log_rate) + gammaln(count + 1)
+    plain = rate - times(count, log_rate) + log_factorial(count)
     return jnp.where(overflows, jnp.inf, refined(plain, poisson_nll(rate, log_rate, count)))
 
 

@@ -3,7 +3,6 @@
 import math
 
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxconcepts._core import Array
 from jaxconcepts._core.numerics import kl_terms, nonzero, polynomial
@@ -11,12 +10,35 @@ from jaxconcepts._core.numerics import kl_terms, nonzero, polynomial
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
+def log_factorial(x: Array) -> Array:
+    """`log x!` for `x ≥ 0`. Unlike `gammaln` it pays for no sine, which only negative numbers need."""
+    z, rest = _shifted(x)
+    return (x + 0.5) * jnp.log(z) - z + LOG_ROOT_TWO_PI + rest
+
+
 def stirling_error(inverse: Array) -> Array:
     """`log x! − (x log x − x + log √(2πx))` at `x = 1/inverse`, which is smooth as `inverse` goes to 0."""
-    large = inverse <= (1 / 3 if inverse.dtype == jnp.float32 else 1 / 20)
-    small, x = jnp.where(large, inverse, 0), 1 / jnp.where(large, 1, inverse)
-    series = small * polynomial(small**2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
-    return jnp.where(large, series, gammaln(x + 1) - (x + 0.5) * jnp.log(x) + x - LOG_ROOT_TWO_PI)
+    large = inverse <= 1 / _series_start(inverse)
+    x = 1 / jnp.where(large, 1, inverse)
+    z, rest = _shifted(x)
+    by_recurrence = (x + 0.5) * (jnp.log(z) - jnp.log(x)) - _series_start(x) + rest
+    return jnp.where(large, _series(jnp.where(large, inverse, 0)), by_recurrence)
+
+
+def _series_start(x: Array) -> int:
+    """From here on, Stirling's series has all the type's digits."""
+    return 3 if x.dtype == jnp.float32 else 20
+
+
+def _series(inverse: Array) -> Array:
+    return inverse * polynomial(inverse**2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
+
+
+def _shifted(x: Array) -> tuple[Array, Array]:
+    """`z = x + k` within the series' reach, and the series there less `log(z!/(x!·zᵏ))`."""
+    z = x + _series_start(x)
+    inverse = 1 / z
+    return z, _series(inverse) - jnp.log(math.prod(1 - i * inverse for i in range(1, _series_start(x))))
 
 
 def least_poisson_nll(count: Array) -> Array:

@@ -24,12 +24,13 @@ class StudentT(Family):
 
     @compiled()
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
-        def loss(residual: Array, df: Array, scale: Array) -> Array:
+        def loss(residual: Array) -> Array:
+            df, scale = self._fields(residual)  # Not through `only_valid`, so that a scalar stays one.
             return _standard_nll(residual / scale, df) + jnp.log(scale)
 
         outputs, targets = same_shape(outputs=outputs, targets=targets)
         residual = targets - outputs
-        return per_observation(only_valid(loss, jnp.isfinite(residual), residual, *self._fields(outputs)))
+        return per_observation(only_valid(loss, jnp.isfinite(residual), residual))
 
     @compiled()
     def sample(self, key: Array, outputs: ArrayLike) -> Array:
@@ -81,8 +82,8 @@ def student_t(df: ArrayLike, scale: ArrayLike) -> StudentT:
 def _standard_nll(t: Array, df: Array) -> Array:
     x = t / jnp.sqrt(df)
     far = jnp.abs(x) > 1  # There x² may overflow.
-    large, small = jnp.where(far, x, 1), jnp.where(far, 0, x)
-    log_term = jnp.where(far, 2 * jnp.log(jnp.abs(large)) + jnp.log1p((1 / large) ** 2), jnp.log1p(small**2))
+    large = jnp.where(far, x, 1)
+    log_term = 2 * jnp.log(jnp.abs(large)) + jnp.log1p(jnp.where(far, 1 / large, x) ** 2)
     return (df + 1) / 2 * log_term + LOG_ROOT_TWO_PI - log_rising(jnp.full_like(df, 0.5), 2 / df)
 
 
