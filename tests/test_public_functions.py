@@ -308,9 +308,6 @@ class TestEveryFunction:
         assert_close(got, want, 2**-5 if TABLE[name] in TYPE_KEEPING.values() else 1e-4)
 
     def test_both_modes_give_the_derivative_in_float64(self, name):
-        if name == "soap":
-            pytest.xfail("the root of a second moment of 0 has no slope")
-
         @jax.jit
         def orders(x, direction):
             if name in LOOPS:

@@ -154,7 +154,10 @@ def _step(gradients: Leaves, state: SoapState, options: tuple[Any, ...]) -> tupl
 
     mean, squares = blend(mean, rotated, b1), blend(squares, [leaf**2 for leaf in rotated], b2)
     unbiased = optax.tree.bias_correction(mean, b1, count), optax.tree.bias_correction(squares, b2, count)
-    directions = jax.tree.map(lambda first, second: divide(first, jnp.sqrt(second) + eps), *unbiased)
+    # The root has no slope at 0, where the first moment is 0 too.
+    directions = jax.tree.map(
+        lambda first, second: divide(first, jnp.sqrt(second + (second == 0)) + eps), *unbiased
+    )
     next_refresh = jnp.where(
         is_due, state.count + pause_after(state.count, refresh_every), state.next_refresh
     )
