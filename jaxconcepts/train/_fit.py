@@ -82,7 +82,8 @@ def fit(
         model_fn: `(params, inputs, model_state, key) -> outputs`. It is bound to each step's state and key
             and handed to `update` as `model_fn`, for the Fisher optimizers.
         progress: Show a tqdm bar. Under `jit` and `vmap` there is none.
-        callback: Gets the result so far, which it may keep or save. If it returns `True`, the run ends.
+        callback: Gets the result so far, which it may keep or save. To end the run it raises
+            `StopIteration`.
         callback_every: The callback comes whenever `position.step` reaches a multiple of this.
         resume: An earlier result to go on from, exactly as the unbroken run would. Its parameters, model
             state and seed take the place of `params`, `model_state` and `key`. A stream goes on from where
@@ -199,8 +200,10 @@ def _drive(loop: Loop, progress: bool, callback: Callable[[FitResult], Any] | No
                 if time.perf_counter() - began < _SECONDS_BETWEEN_UPDATES:
                     stride = min(2 * stride, _LONGEST_STRIDE)
             if callback and not loop.ended and (first + loop.done) % every == 0:
-                answer = callback(loop.result())
-                loop.ended = bool(getattr(answer, "dtype", type(answer)) == bool and answer)  # noqa: E721
+                try:  # What it returns cannot be the sign: Orbax's `save` returns `True`.
+                    callback(loop.result())
+                except StopIteration:
+                    loop.ended = True
                 loop.disown()
 
 

@@ -81,7 +81,12 @@ def test_a_run_draws_only_the_batches_that_it_trains_on():
     source, drawn = iter(slices()), []
     assert fit(squares, START, ADAM, source, steps=0).steps == 0
     result = fit(squares, START, ADAM, source, steps=1)
-    options = {"callback": lambda so_far: drawn.append(source.__length_hint__()) or True, "callback_every": 3}
+
+    def stop(_):
+        drawn.append(source.__length_hint__())
+        raise StopIteration
+
+    options = {"callback": stop, "callback_every": 3}
     result = fit(squares, START, ADAM, source, steps=9, resume=result, **options)
     assert (result.steps, result.position.step, drawn, len(list(source))) == (2, 3, [2], 2)
     assert fit(squares, START, ADAM, source, steps=2).steps == 0
@@ -158,7 +163,7 @@ def test_the_state_is_split_as_the_parameters_are(kind):
         return jnp.mean(errors**2), errors
 
     split = NamedSharding(jax.make_mesh((4,), ("model",), (kind,)), P("model"))
-    train = partial(fit, objective, optimizer=ADAM, steps=3, callback=lambda _: None, callback_every=2)
+    train = partial(fit, objective, optimizer=ADAM, steps=3, callback=lambda _: True, callback_every=2)
     got = train(params=jax.device_put(START, split), data=iter(slices()))
     assert got.params.sharding == got.opt_state[0].mu.sharding == split
     chex.assert_trees_all_close(*jax.device_get((got, train(params=START, data=iter(slices())))), atol=1e-4)
