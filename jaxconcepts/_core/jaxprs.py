@@ -142,11 +142,13 @@ def trace_types(function: Callable[..., PyTree], skeleton: Skeleton, types: Sequ
     return Traced(consts, _without_values(jaxpr), skeletons[0])
 
 
-def _without_values(jaxpr: Jaxpr) -> Jaxpr:
-    """Newer releases keep the constants in the jaxpr itself, where a cache would keep them alive."""
-    if not getattr(jaxpr, "consts", ()):
-        return jaxpr
-    return Jaxpr(jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info)
+def _without_values(jaxpr: Any) -> Jaxpr:
+    """Newer releases keep the constants in the jaxpr itself, where a cache would keep them alive.
+
+    They also tell constants from arguments by the number of those values, so each leaves a placeholder.
+    """
+    consts = getattr(jaxpr, "consts", ())
+    return jaxpr.with_consts([None] * len(consts)) if consts else jaxpr
 
 
 def _hides_constants(eqn: JaxprEqn) -> bool:
