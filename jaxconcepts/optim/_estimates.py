@@ -21,7 +21,7 @@ MAX_FACTOR = 2048
 _MAX_EXACT_OUTPUTS = 16
 
 
-class Estimate:
+class CurvatureEstimate:
     """One structure. By default it keeps nothing."""
 
     is_exact: ClassVar[bool] = False
@@ -45,7 +45,7 @@ class Estimate:
         return curvature.matrix.solve(vector, damping=damping)
 
 
-class OperatorEstimate(Estimate):
+class OperatorEstimate(CurvatureEstimate):
     is_exact = True
 
     def can_be_exact(self, problem: Problem) -> bool:
@@ -55,26 +55,26 @@ class OperatorEstimate(Estimate):
         return solve_or_nan(estimators.product(problem), vector, damping)[0]
 
 
-class LowRankEstimate(Estimate):
+class LowRankEstimate(CurvatureEstimate):
     is_exact = True
 
     def solve(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Array) -> Leaves:
         return estimators.low_rank(problem.compared()).solve(vector, damping=damping)
 
 
-class DenseEstimate(Estimate):
+class DenseEstimate(CurvatureEstimate):
     is_exact = True
 
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
         return blend(old, _plain(estimators.dense(problem.compared()), problem), decay)
 
 
-class DiagonalEstimate(Estimate):
+class DiagonalEstimate(CurvatureEstimate):
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
         return blend(old, _plain(estimators.diagonal(problem), problem), decay)
 
 
-class KroneckerEstimate(Estimate):
+class KroneckerEstimate(CurvatureEstimate):
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
         return blend(old, _plain(estimators.kronecker(problem, MAX_FACTOR), problem), decay)
 
@@ -85,7 +85,7 @@ class KroneckerEstimate(Estimate):
         return curvature.inverse.solve(vector, damping=damping)
 
 
-class EigenKroneckerEstimate(Estimate):
+class EigenKroneckerEstimate(CurvatureEstimate):
     """Running Kronecker factors, and a running spectrum that is carried over into their new eigenbasis."""
 
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:

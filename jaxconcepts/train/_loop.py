@@ -18,7 +18,7 @@ from jaxconcepts.train._placement import mesh_of, renew, replicated
 from jaxconcepts.train._programs import conclude, one_step, stretch
 from jaxconcepts.train._result import FitResult
 from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
-from jaxconcepts.train._streams import MAX_BLOCK_ROWS, Block, block_rows, blocks, checked, copied
+from jaxconcepts.train._streams import MAX_BLOCK_ROWS, StackedBatches, block_rows, blocks, checked, copied
 from jaxconcepts.train._task import Task
 
 _STEPS_AHEAD = 8
@@ -233,7 +233,7 @@ class BlockLoop(StepLoop):
         for data, size in blocks(itertools.islice(self.batches, count)):
             if unread and not self._read_block(*unread):
                 break
-            block = Block(data, np.array(first + self.done, np.int32))
+            block = StackedBatches(data, np.array(first + self.done, np.int32))
             self.run, records = self.stretch(run=self.run, count=np.array(size, np.int32), dataset=block)
             unread = records, data, size
         else:

@@ -21,7 +21,7 @@ from jaxconcepts.train._step import (
     Stepper,
     select,
 )
-from jaxconcepts.train._streams import Block
+from jaxconcepts.train._streams import StackedBatches
 from jaxconcepts.train._task import Task
 
 R = TypeVar("R")
@@ -57,7 +57,7 @@ def stretch(
     count: Array,
     last: Array,
     task: Task,
-    dataset: Dataset | Block,
+    dataset: Dataset | StackedBatches,
     target_loss: Array | float | None,
     capacity: int | None,
     shardings: Run | None,

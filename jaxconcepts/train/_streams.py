@@ -15,7 +15,7 @@ from jaxconcepts.train._result import Position
 MAX_BLOCK_ROWS, _BLOCK_BYTES = 32, 2**22
 
 
-class Block(NamedTuple):
+class StackedBatches(NamedTuple):
     """The batches of the steps from `first` on, stacked. A compiled loop reads it as it does a `Dataset`."""
 
     data: PyTree

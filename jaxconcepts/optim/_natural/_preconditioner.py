@@ -15,7 +15,7 @@ from jaxconcepts._network import INPUT
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.optim._curvature import Curvature
-from jaxconcepts.optim._estimates import Estimate
+from jaxconcepts.optim._estimates import CurvatureEstimate
 from jaxconcepts.optim._natural._constants import CONSTANTS, TINY
 from jaxconcepts.optim._setup import Leaves
 
@@ -54,7 +54,7 @@ class Block(NamedTuple):
     """Both arrays are `(blocks, inputs, outputs)`, and the inverse is a Kronecker product."""
 
 
-class Preconditioner(Estimate):
+class Preconditioner(CurvatureEstimate):
     """A running estimate that also has a cheap inverse."""
 
     def inverted(self, problem: Problem, matrix: PyTree, damping: Damping, old: PyTree) -> PyTree:
