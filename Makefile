@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
-BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers gradients optimizers stability fits
+BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers gradients optimizers equation stability fits
 
 .PHONY: demo test lint docs experiments influence_peer distilgpt2 distilgpt2_influence resnet18 bench accelerator
 

@@ -22,7 +22,7 @@ import optax
 import jaxconcepts as jc
 from experiments.benchmarks.tasks import TASKS, Task
 
-# Each rival's steps, then its arguments, from a search on seed 0. `--search` checks the rate anew.
+# Each rival's steps, then its arguments. `--search` finds the rate anew, on seed 0.
 SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
     "autoencoder": {
         "AdamW": (700, 0.02, 0.6, 0.03),
@@ -37,12 +37,12 @@ SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
     "resnet": {"AdamW": (540, 0.04, 0.8, 0.03), "Muon": (470, 0.08, 0.9, 0.02), "SOAP": (380, 0.04, 0.7, 12)},
     "gpt": {"AdamW": (220, 0.014, 0.8, 0.03), "Muon": (200, 0.04, 0.8, 0.02), "SOAP": (180, 0.01, 0.7, 8)},
     "vision_transformer": {
-        "AdamW": (330, 0.004, 0.8, 0.03),
+        "AdamW": (330, 0.008, 0.8, 0.03),
         "Muon": (280, 0.02, 0.8, 0.005),
-        "SOAP": (240, 0.005, 0.8, 8),
+        "SOAP": (240, 0.01, 0.8, 8),
     },
     "llama": {"AdamW": (260, 0.007, 0.8, 0.03), "Muon": (210, 0.03, 0.8, 0.01), "SOAP": (180, 0.007, 0.7, 8)},
-    "lstm": {"AdamW": (400, 0.03, 0.8, 0.03), "Muon": (370, 0.06, 0.8, 0.03), "SOAP": (300, 0.03, 0.8, 8)},
+    "lstm": {"AdamW": (400, 0.06, 0.8, 0.03), "Muon": (370, 0.12, 0.8, 0.03), "SOAP": (300, 0.03, 0.8, 8)},
 }
 STEPS_A_GRADIENT, LADDER = 10, 1.6
 

@@ -263,8 +263,7 @@ def lstm() -> Task:
     return Task(model, CATEGORICAL, init, *next_characters(source_code(), 32, 32))
 
 
+# No constant of the natural gradient was chosen with the last two in view. Keep it so.
 TASKS = {
     task.__name__: task for task in (autoencoder, classifier, resnet, gpt, vision_transformer, llama, lstm)
 }
-HELD_OUT = "llama", "lstm"
-"""No constant of the natural gradient was chosen with these in view."""
