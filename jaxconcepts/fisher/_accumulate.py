@@ -52,8 +52,9 @@ def accumulate(
         basis = options.pop("basis", None)
         if basis is None:
             batches = list(batches) if isinstance(batches, Iterator) else batches
+            other = None if key is None else jax.random.fold_in(key, 2**31 - 1)  # As `ekfac` itself does.
             basis = accumulate(
-                kfac, model, likelihood, params, batches, key=key, progress=progress, **options
+                kfac, model, likelihood, params, batches, key=other, progress=progress, **options
             )
         options["basis"] = basis.decomposed() if hasattr(basis, "decomposed") else basis
 

@@ -294,7 +294,8 @@ def _estimator(estimate: Callable[..., Any], *, keeps_batches_whole: bool = Fals
 
 
 def _in_eigenbasis(problem: Problem, max_factor: int, basis: EigenKronecker | None) -> EigenKronecker:
-    bases = (basis or estimators.kronecker(problem, max_factor).decomposed()).bases
+    # The draws that chose a basis would find too little curvature along its last vectors.
+    bases = (basis or estimators.kronecker(problem.redrawn(), max_factor).decomposed()).bases
     return estimators.eigen_kronecker(problem, bases)
 
 

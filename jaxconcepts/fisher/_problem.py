@@ -117,6 +117,13 @@ class Problem:
         terms = [dataclasses.replace(term, model=compared(term.model)) for term in self.terms]
         return dataclasses.replace(self, terms=terms)
 
+    def redrawn(self) -> "Problem":
+        """The problem with other random draws."""
+        terms = [
+            dataclasses.replace(term, keys=[_folded(key, 2**16) for key in term.keys]) for term in self.terms
+        ]
+        return dataclasses.replace(self, terms=terms)
+
     def template(self) -> PyTree:
         """Zeros shaped like a result."""
         return self.treedef.unflatten(jax.tree.leaves(self.parameters.template()))

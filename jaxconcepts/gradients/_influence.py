@@ -48,8 +48,8 @@ def influence(
 ) -> Array:
     """`g_qᵀ(F + damping·I)⁻¹g` for each query and each example (Koh and Liang, 2017).
 
-    Removing an example from n raises the query's loss by about its score divided by n. So a positive score
-    marks an example that helps the query.
+    Removing an example raises the query's loss by about its score divided by `matrix.num_observations`. So a
+    positive score marks an example that helps the query.
 
     Args:
         model: `model(params, inputs) -> outputs`. With several terms the result is `{query's: {example's:

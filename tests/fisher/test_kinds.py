@@ -72,6 +72,22 @@ def test_draws_depend_on_neither_chunks_nor_structure():
     assert_close(jc.fisher.operator(*arguments, **options, chunk_size=4).to_dense(), dense.to_dense())
 
 
+@pytest.mark.parametrize("accumulated", [False, True])
+def test_a_sampled_eigenbasis_is_measured_with_other_draws(accumulated):
+    """The Fisher is the identity. One draw has no curvature along the other vectors of its own basis."""
+    arguments, batch = (
+        (lambda w, x: x @ w, jc.likelihoods.gaussian(), np.ones((1, 4))),
+        (np.ones((1, 1)), None),
+    )
+    options = {"kind": "sampled", "key": jax.random.key(0)}
+    matrix = (
+        jc.fisher.accumulate("ekfac", *arguments, [batch], **options)
+        if accumulated
+        else jc.fisher.ekfac(*arguments, batch, **options)
+    )
+    assert np.sort(matrix.eigenvalues())[-2] > 1e-3
+
+
 @pytest.mark.parametrize(
     ("likelihood", "curvature"),
     [
