@@ -35,7 +35,7 @@ class Constants:
     nats: float = 5e-4
     """A step's divergence for each number predicted, in a layer of 4,096 weights."""
     size_exponent: float = 0.65
-    normalised_nats: float = 8.0
+    normalised_nats: float = 30.0
     """Times as many for a convolution in a model whose examples interact: batch norm allows longer steps."""
     largest_change: float = 0.16
     """Of a layer's weights, relative to `1/√fan_in`."""

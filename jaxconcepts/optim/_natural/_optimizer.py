@@ -36,7 +36,7 @@ def natural_gradient(
     steps: int | None = None,
     structure: str = "auto",
     damping: float | None = None,
-    refresh_every: int = 32,
+    refresh_every: int = 64,
     key: Array | None = None,
     mask: Any = None,
     axis_name: AxisName = None,
