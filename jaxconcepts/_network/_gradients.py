@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, AxisName, align, psum, varying_like, weighted
-from jaxconcepts._network._layout import INPUT, OUTPUT, Layout
+from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout
 from jaxconcepts._network._network import Layer
 
 
@@ -133,9 +133,11 @@ class LayerGradients:
 
     def squares(self) -> Array:
         if (rows := self._disjoint_rows()) is None:
-            matrices = self._matrices()  # Summed flat, the squares need no copy.
-            squares = jnp.sum(matrices.reshape(len(matrices), -1, math.prod(matrices.shape[3:])) ** 2, 0)
-            return self._layout.from_matrices(squares.reshape(matrices.shape[1:]).sum(2))
+            # One sum: on several threads, XLA's CPU takes ten times as long for two in a row.
+            squares = jnp.sum(jax.lax.collapse(self._matrices(), 1, 3) ** 2, (0, 2))
+            return self._layout.from_matrices(
+                squares.reshape(self._layout.size(BLOCK), -1, squares.shape[-1])
+            )
         left, right = rows
         if is_index(left):
             matrices = jax.vmap(self.table, 1)(left[:, 0], jnp.sum(right**2, 1))
@@ -189,8 +191,10 @@ class LayerGradients:
 
         def of_use(use: OuterProducts) -> Array:
             left, right = use[:2] if self.whole_batch else use.flat()
-            if left.shape[2] == 1 and not is_index(left):  # XLA would copy both sides around an idle axis.
-                return jnp.einsum("ek...i,ek...o->eiko", left[:, :, 0], right[:, :, 0])[:, None]
+            if left.shape[1:3] == (1, 1) and not (is_index(left) or self.whole_batch):
+                # The usual layer, without the idle axes around which XLA would copy both sides.
+                product = left[:, 0, 0].mT @ jax.lax.collapse(right[:, :, 0].swapaxes(1, 2), 2)
+                return product.reshape(len(left), 1, left.shape[-1], right.shape[1], right.shape[-1])
             if not is_index(left):
                 return jnp.einsum("ekb...i,ekb...o->ebiko", left, right)
             return jax.vmap(jax.vmap(jax.vmap(self.table), (None, 0), 2))(left[:, 0], right)

@@ -25,6 +25,7 @@ from jaxconcepts._network._network import Network
 # On a CPU, more examples than this at once only fall out of the cache, unless the model is tiny.
 _MAX_CPU_EXAMPLES = 256
 _MIN_CHUNK_ENTRIES = 2**18
+_CACHE_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +59,17 @@ def reduce_gradients(
     *,
     entries: int = 0,
     chunk_size: int | None = None,
+    in_cache: bool = False,
 ) -> tuple[PyTree, PyTree]:
     """Run `statistic(chunk) -> (totals, rows)` on chunks. Sum the totals, and join the `(E, K, ...)` rows.
 
     `entries` is how many numbers the statistic makes of the layers, for each example and direction.
+    `in_cache` asks for smaller chunks on a CPU, which pays if the totals are no larger than the parameters.
     """
     plan = _Plan.of(network, seeds.count, entries, chunk_size)
+    if in_cache and on_cpu() and chunk_size is None:
+        budget = max(_CACHE_ENTRIES, 16 * sum(map(math.prod, network.shapes)))
+        plan = plan._replace(chunk_size=min(plan.chunk_size, budget // plan.cost))
 
     def of_examples(examples: PyTree, fresh: Array, group: Array) -> tuple[PyTree, PyTree]:
         signals = jax.vmap(lambda own, new: _signals(model, network, seeds, plan, own, new, group))(
@@ -143,6 +149,8 @@ class _Plan(NamedTuple):
     groups: int
     width: int
     chunk_size: int
+    cost: int
+    """The numbers that an example makes."""
 
     @classmethod
     def of(
@@ -159,7 +167,7 @@ class _Plan(NamedTuple):
         width = -(-count // groups)
         cost = max(forward + width * backward, 1)
         most = max(_MAX_CPU_EXAMPLES, _MIN_CHUNK_ENTRIES // cost) if on_cpu() else math.inf
-        return cls(groups, width, chunk_size or int(min(chunk_entries() // cost, most)))
+        return cls(groups, width, chunk_size or int(min(chunk_entries() // cost, most)), cost)
 
 
 def _over_examples(

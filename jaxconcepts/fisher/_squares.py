@@ -42,4 +42,5 @@ def _squares(problem: Problem, bases: Sequence[Basis | None]) -> PyTree:
     def statistic(_: TracedTerm, chunk: Chunk) -> list[Array]:
         return [gradients.squares() for gradients in in_bases(chunk.gradients, bases)]
 
-    return problem.treedef.unflatten(problem.mean(sums(problem, statistic, formed_entries)))
+    totals = sums(problem, statistic, formed_entries, in_cache=not any(bases))
+    return problem.treedef.unflatten(problem.mean(totals))

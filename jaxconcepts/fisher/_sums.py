@@ -61,6 +61,8 @@ def sums(
     problem: Problem,
     statistic: Callable[[TracedTerm, Chunk], PyTree],
     entries: Callable[[Layer], int] = lambda layer: 0,
+    *,
+    in_cache: bool = False,
 ) -> list[PyTree]:
     """Each term's sum of a statistic that makes `entries(layer)` numbers for each example and direction."""
 
@@ -74,6 +76,7 @@ def sums(
                 layer.size if network.whole_batch else entries(layer) for layer in network.layers.values()
             ),
             chunk_size=problem.chunk_size,
+            in_cache=in_cache,
         )[0]
 
     def of_term(term: TracedTerm, pair: Candidates) -> PyTree:
