@@ -60,6 +60,7 @@ nav:
       - Losses: benchmarks/losses.md
       - Training: benchmarks/training.md
       - Curvature: benchmarks/curvature.md
+      - Per-example gradients: benchmarks/gradients.md
       - Optimizers: benchmarks/optimizers.md
       - Fits: benchmarks/fits.md
   - Reference:
