@@ -37,22 +37,25 @@ plugins:
 
 nav:
   - Start: index.md
-  - Manual:
+  - Objectives and training:
       - Losses and likelihoods: losses.md
-      - NaN and errors: nan.md
-      - Training: training.md
       - Penalties and layers: regularisation.md
+      - Training: training.md
+      - NaN and errors: nan.md
+  - Curvature:
+      - Fisher matrices: fisher.md
       - Any model: any-model.md
-      - Which Fisher to use: fisher.md
       - Per-example gradients: gradients.md
       - Natural gradient: natural-gradient.md
+  - Uncertainty:
       - Error bars: error-bars.md
       - Posteriors: posteriors.md
+  - Large runs:
       - Checkpoints: checkpoints.md
       - Many devices: devices.md
+  - Background:
       - Coming from optax or PyTorch: conventions.md
       - How the library is built: architecture.md
-  - Results:
       - Experiments: experiments.md
   - Benchmarks:
       - Method: benchmarks/index.md
@@ -76,3 +79,4 @@ nav:
       - reference/optim.md
       - reference/train.md
       - reference/inference.md
+      - reference/upgrade.md
