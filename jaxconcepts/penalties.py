@@ -23,7 +23,7 @@ from jaxconcepts._core import (
     in_range,
     where_masked,
 )
-from jaxconcepts._core.numerics import nonzero
+from jaxconcepts._core.numerics import magnitude, nonzero
 
 __all__ = ["elastic_net", "ewc", "l1", "l2", "lp_norm", "prox_elastic_net", "prox_l1"]
 
@@ -36,7 +36,7 @@ def l1(params: PyTree, *, mask: Any = None) -> Array:
         >>> print(jc.penalties.l1({"w": [3, -4], "b": [10]}, mask={"w": True, "b": False}))
         7.0
     """
-    return _total(_magnitude, _penalised("params", params, mask))
+    return _total(magnitude, _penalised("params", params, mask))
 
 
 @compiled("mask")
@@ -59,7 +59,7 @@ def elastic_net(params: PyTree, beta: ArrayLike, *, mask: Any = None) -> Array:
         19.5
     """
     weight = in_range("beta", beta)
-    return _total(lambda w: _magnitude(w) + weight * w * w, _penalised("params", params, mask))
+    return _total(lambda w: magnitude(w) + weight * w * w, _penalised("params", params, mask))
 
 
 @compiled("p", "mask")
@@ -89,7 +89,7 @@ def lp_norm(x: PyTree, p: ArrayLike, *, mask: Any = None) -> Array:
 
     def ratio(x: Array) -> Array:
         """`|x|/scale`, exactly 1 at a peak however the division rounds."""
-        return jnp.where(is_peak(x), 1 + (_magnitude(x) - scale) / scale, _magnitude(x) / scale)
+        return jnp.where(is_peak(x), 1 + (magnitude(x) - scale) / scale, magnitude(x) / scale)
 
     # XLA's CPU maximum may skip a NaN, so this sum passes it on.
     top = _total(lambda x: jnp.where(is_peak(x) | jnp.isnan(x), ratio(x), 0), leaves)
@@ -105,7 +105,7 @@ def lp_norm(x: PyTree, p: ArrayLike, *, mask: Any = None) -> Array:
 
     norm = scale * _norm_near_one(jnp.where(ties == 1, top, 1), _total(power, leaves), ties == 1, exponent)
     norm = jnp.where(usable, jnp.where(ordinary, norm, scale * (top / nonzero(ties))), peak + ties)
-    norm = jnp.where(order == 1, _total(_magnitude, leaves), norm)
+    norm = jnp.where(order == 1, _total(magnitude, leaves), norm)
     norm = jnp.where(order == 0, _total(lambda leaf: jnp.sign(leaf) ** 2, leaves), norm)
     return jnp.where(jnp.isnan(order), jnp.nan, norm)
 
@@ -186,10 +186,6 @@ def prox_elastic_net(
 
 def _penalised(name: str, tree: PyTree, mask: Any) -> list[Array]:
     return jax.tree.leaves(where_masked(mask, as_float_tree(name, tree)))
-
-
-def _magnitude(x: Array) -> Array:
-    return x * jnp.sign(x)  # `jnp.abs` has slope 1 at 0.
 
 
 def _total(function: Callable[[Array], Array], leaves: list[Array]) -> Array:

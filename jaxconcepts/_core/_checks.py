@@ -69,9 +69,9 @@ def check_flag(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a static True or False, got {value!r}")
 
 
-def refuse_if(fault: ArrayLike, message: str) -> None:
+def refuse_if(fault: ArrayLike | None, message: str) -> None:
     """Raise if the fault is known now. Under `jit` it is not, and the caller's result must be NaN."""
-    if is_concrete(fault) and np.any(fault):
+    if fault is not None and is_concrete(fault) and np.any(fault):
         raise ValueError(message)
 
 
@@ -107,11 +107,17 @@ def positive(name: str, value: Any, *, shape: Shape = ()) -> tuple[Array, Array]
     return option(name, value, "positive and finite", lambda x: (x > 0) & (x < jnp.inf), shape=shape)
 
 
+def not_negative(name: str, value: Any, *, shape: Shape = ()) -> tuple[Array, Array]:
+    return option(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < jnp.inf), shape=shape)
+
+
 def fraction(name: str, value: Any) -> tuple[Array, Array]:
     return option(name, value, "between 0 and 1", lambda x: (x >= 0) & (x <= 1))
 
 
 def in_range(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float | Array:
     """A scalar in `[low, high]`. Outside it, a Python number is an error and an array becomes NaN."""
+    if isinstance(value, numbers.Real) and low <= float(value) <= high:
+        return float(value)
     array, allowed = option(name, value, f"in [{low:g}, {high:g}]", lambda x: (low <= x) & (x <= high))
-    return float(value) if isinstance(value, numbers.Real) else nan_unless(allowed, array)
+    return nan_unless(allowed, array)

@@ -1,7 +1,8 @@
 """The progress bar of long loops."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
 
 from jaxconcepts._core._checks import check_flag
 from jaxconcepts._core._compile import is_transformed
@@ -32,3 +33,10 @@ def progress_bar(progress: bool, total: int | None, unit: str) -> Iterator[Calla
             bar.update(count)
 
         yield advance
+
+
+def batch_bar(
+    progress: bool, batches: Iterable[Any]
+) -> contextlib.AbstractContextManager[Callable[..., None]]:
+    """A `progress_bar` for one pass over a loader, which need not know its length."""
+    return progress_bar(progress, len(batches) if isinstance(batches, Sized) else None, "batch")

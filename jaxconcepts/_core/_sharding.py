@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxconcepts._core._inputs import is_concrete
-from jaxconcepts._core._static import freeze, thaw
+from jaxconcepts._core._static import freeze, is_array, thaw
 from jaxconcepts._core._types import Array, AxisName, PyTree, Shape
 
 R = TypeVar("R")
@@ -20,6 +20,17 @@ R = TypeVar("R")
 def psum(tree: PyTree, axis_name: AxisName) -> PyTree:
     """The sum over the devices of a `shard_map` axis, if there is one."""
     return tree if axis_name is None else jax.lax.psum(tree, axis_name)
+
+
+def axis_size(axis_name: AxisName) -> int:
+    """How many devices a `shard_map` axis has, or 1 if there is none."""
+    return 1 if axis_name is None else jax.lax.axis_size(axis_name)
+
+
+def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
+    """The first mesh with Explicit axes that an array of `tree` lies on."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree) if is_array(leaf))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def varying_like(tree: PyTree, reference: PyTree) -> PyTree:
@@ -46,9 +57,8 @@ def with_auto_axes(function: Callable[..., R], *args: PyTree, like: PyTree = 0) 
     There the results come back split as `like` says, which is a prefix of them with arrays or specs for
     leaves. By default they are replicated. Sharded arrays must be among `args`, not closed over.
     """
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(freeze(args))]
-    mesh = next((mesh for mesh in [*meshes, jax.sharding.get_abstract_mesh()] if mesh.explicit_axes), None)
-    if mesh is None:
+    mesh = explicit_mesh(args) or jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
         return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
         shardings = jax.tree.map(lambda leaf: NamedSharding(mesh, _spec_of(leaf)), like)

@@ -67,6 +67,29 @@ def is_none(node: Any) -> bool:
     return node is None
 
 
+def restricted(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree` with `None` wherever `like` has it."""
+    return jax.tree.map(lambda own, leaf: None if own is None else leaf, like, tree, is_leaf=is_none)
+
+
+def completed(part: PyTree, whole: PyTree) -> PyTree:
+    """`part` with what `whole` has in place of each `None`."""
+    return jax.tree.map(lambda own, leaf: leaf if own is None else own, part, whole, is_leaf=is_none)
+
+
+def only_flagged(flags: PyTree, tree: PyTree) -> PyTree:
+    """`tree` with `None` wherever the static `flags` are false."""
+    return jax.tree.map(lambda flag, leaf: leaf if flag else None, flags, tree)
+
+
+def children_of(node: Any) -> tuple[dict[str, Any], Any] | None:
+    """A node's children by the names that checkpoints give them, and its own structure. A leaf has none."""
+    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda other: other is not node)
+    if pairs and not pairs[0][0]:
+        return None
+    return {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}, treedef
+
+
 def where_masked(mask: Any, chosen: PyTree, otherwise: PyTree = None) -> PyTree:
     """`chosen` where `mask` is true, and `otherwise` (zeros by default) elsewhere."""
     if mask is None:

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxconcepts._core._inputs import is_key
+from jaxconcepts._core._trees import children_of
 from jaxconcepts._core._types import PyTree
 
 T = TypeVar("T")
@@ -40,19 +41,11 @@ def upgrade(stored: PyTree, template: T) -> T:
     return _fill(_as_dictionaries(stored), template, "stored")
 
 
-def _children(node: Any) -> tuple[dict[str, Any], Any] | None:
-    """A node's children by the names that checkpoints give them, and its own structure. A leaf has none."""
-    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda other: other is not node)
-    if pairs and not pairs[0][0]:
-        return None
-    return {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}, treedef
-
-
 def _as_dictionaries(node: Any) -> Any:
     """Both libraries' forms as one: dictionaries with strings for keys, and `None` for an empty node."""
     if isinstance(node, Mapping):
         children = {str(name): child for name, child in node.items()}
-    elif (found := _children(node)) is not None:
+    elif (found := children_of(node)) is not None:
         children = found[0]
     else:
         return node
@@ -68,7 +61,7 @@ def _fill(stored: Any, template: Any, path: str) -> Any:
             raise ValueError(f"{path} must be a {kind} like the template's, got {error!r}") from error
     if isinstance(stored, dict) and hasattr(template, "_template_for"):
         template = template._template_for(stored)
-    if (found := _children(template)) is None:
+    if (found := children_of(template)) is None:
         return _leaf(stored, template, path)
     children, treedef = found
     if stored is not None and not isinstance(stored, dict):

@@ -90,6 +90,18 @@ def interpret(
     return read(jaxpr.outvars)
 
 
+def propagate(jaxpr: Jaxpr, given: Sequence[Any], rule: Rule, unknown: Any = None) -> list[Any]:
+    """`interpret` for facts about values. Constants, and results that `rule` leaves out, are `unknown`."""
+    known = dict(zip(jaxpr.invars, given, strict=False))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [unknown if isinstance(v, Literal) else known.get(v, unknown) for v in variables]
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        known.update(zip(eqn.outvars, rule(index, eqn, read(eqn.invars)), strict=False))
+    return read(jaxpr.outvars)
+
+
 def leaf_equations(eqns: Sequence[JaxprEqn], repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
     """Every equation that holds no other, with how often the scans around it run it."""
     for eqn in eqns:
@@ -109,6 +121,11 @@ class Traced:
     consts: list[Any]
     jaxpr: Jaxpr = dataclasses.field(metadata={"static": True})
     results: Skeleton = dataclasses.field(metadata={"static": True})
+
+    @property
+    def types(self) -> list[Any]:
+        """The shapes and types of the arrays among its results."""
+        return [variable.aval for variable in self.jaxpr.outvars]
 
     def __call__(self, *args: PyTree) -> PyTree:
         return self.results.filled(interpret(self.jaxpr, self.consts, partition(args)[0]))

@@ -25,6 +25,11 @@ def nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def magnitude(x: Array) -> Array:
+    """`|x|` with slope 0 at 0, where `jnp.abs` has 1."""
+    return x * jnp.sign(x)
+
+
 def refined(plain: Array, accurate: Array) -> Array:
     """The value of `accurate` with the derivatives of `plain`: two formulas for one quantity."""
     plain = finite_part(plain)
@@ -99,6 +104,11 @@ def log(x: Array) -> Array:
     return jnp.where(x == 0, -jnp.inf, jnp.log(nonzero(x)))
 
 
+def log_quotient(log_p: Array, log_q: Array) -> Array:
+    """`log(q/p)`, which is `inf` wherever `p` is 0."""
+    return jnp.where(log_p == -jnp.inf, jnp.inf, log_q - log_p)
+
+
 def two_difference(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded `a − b` and what the rounding lost (Knuth's two-sum)."""
     rounded = a - b
@@ -141,3 +151,8 @@ def nan_unless(valid: Array, result: Array, *sources: Array) -> Array:
     """
     ties = (0 * source.astype(result.dtype) for source in sources) if sources else [0 * result]
     return jnp.where(valid, result, sum(ties, jnp.nan))
+
+
+def spread_nan(x: Array) -> Array:
+    """`x`, with NaN derivatives where it is NaN: a wrong value may otherwise leave them plausible."""
+    return x * jnp.where(jnp.isnan(stop_gradient(x)), jnp.nan, jnp.ones((), x.dtype))

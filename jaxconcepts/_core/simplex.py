@@ -19,6 +19,11 @@ def total(x: Array) -> Array:
     return jnp.sum(x, axis=-1, keepdims=True)
 
 
+def is_label(labels: Array, classes: int) -> Array:
+    """Marks each row's label, along a new last axis."""
+    return labels[..., None] == jnp.expand_dims(jnp.arange(classes), range(labels.ndim))
+
+
 def dominant(p: Array) -> Array:
     """Marks the one class, if any, that holds most of the probability."""
     return p > 0.75

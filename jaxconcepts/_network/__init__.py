@@ -14,7 +14,7 @@ from jaxconcepts._network._gradients import (
     prefers_gram,
 )
 from jaxconcepts._network._interaction import INTERACTION, by_interaction, compared
-from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout, StoredLayout, matrix_product
+from jaxconcepts._network._layout import INPUT, OUTPUT, Layout, StoredLayout
 from jaxconcepts._network._model import Outputs, TracedModel
 from jaxconcepts._network._network import Layer, Network, with_common_layers
 from jaxconcepts._network._parameters import Parameters, with_parameters
@@ -28,12 +28,13 @@ from jaxconcepts._network._passes import (
     map_gradients,
     reduce_gradients,
 )
+from jaxconcepts._network._views import RESHAPES
 
 __all__ = [
-    "BLOCK",
     "INPUT",
     "INTERACTION",
     "OUTPUT",
+    "RESHAPES",
     "Chunk",
     "Gradients",
     "Layer",
@@ -56,7 +57,6 @@ __all__ = [
     "linearised",
     "map_chunks",
     "map_gradients",
-    "matrix_product",
     "prefers_gram",
     "reduce_gradients",
     "with_common_layers",

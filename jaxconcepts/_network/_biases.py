@@ -1,9 +1,9 @@
 """Which leaf is added to each layer's outputs. It only shapes a preconditioner, so a guess is enough."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import functools
+from typing import TypeAlias
 
-from jax.extend.core import Jaxpr, Literal, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from jaxconcepts._core import jaxprs
 from jaxconcepts._network._search import Address
@@ -19,28 +19,19 @@ def find_addends(jaxpr: Jaxpr, num_leaves: int) -> dict[Address, int]:
     """The first leaf that is added to each equation's result."""
     addends: dict[Address, int] = {}
 
-    def walk(jaxpr: Jaxpr, arguments: Sequence[Origin], at: Address) -> list[Origin]:
-        origins = dict(zip(jaxpr.invars, arguments, strict=False))
+    def origins(at: Address, index: int, eqn: JaxprEqn, operands: list[Origin]) -> list[Origin]:
+        if jaxprs.is_call(eqn) or eqn.primitive is primitives.scan_p:
+            return jaxprs.propagate(
+                jaxprs.bodies(eqn)[0][0], operands, functools.partial(origins, (*at, index))
+            )
+        if eqn.primitive in _PASSING or eqn.primitive.name in IDENTITIES:
+            return operands
+        if eqn.primitive is not primitives.add_p:
+            return [(*at, index)]
+        for result, leaf in (operands, operands[::-1]):
+            if isinstance(result, tuple) and isinstance(leaf, int):
+                addends.setdefault(result, leaf)
+        return [origin for origin in operands if isinstance(origin, tuple)]
 
-        def read(variables: Sequence[Any]) -> list[Origin]:
-            return [
-                None if isinstance(variable, Literal) else origins.get(variable) for variable in variables
-            ]
-
-        for index, eqn in enumerate(jaxpr.eqns):
-            operands: list[Origin] = read(eqn.invars)
-            results: list[Origin] = [(*at, index)]
-            if jaxprs.is_call(eqn) or eqn.primitive is primitives.scan_p:
-                results = walk(jaxprs.bodies(eqn)[0][0], operands, (*at, index))
-            elif eqn.primitive in _PASSING or eqn.primitive.name in IDENTITIES:
-                results = operands
-            elif eqn.primitive is primitives.add_p:
-                for result, leaf in (operands, operands[::-1]):
-                    if isinstance(result, tuple) and isinstance(leaf, int):
-                        addends.setdefault(result, leaf)
-                results = [origin for origin in operands if isinstance(origin, tuple)]
-            origins.update(zip(eqn.outvars, results, strict=False))
-        return read(jaxpr.outvars)
-
-    walk(jaxpr, range(num_leaves), ())
+    jaxprs.propagate(jaxpr, range(num_leaves), functools.partial(origins, ()))
     return addends

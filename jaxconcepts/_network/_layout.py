@@ -41,8 +41,16 @@ class Layout:
         return matrices.reshape([self.sizes[axis] for axis in order]).transpose(back).reshape(self.shape)
 
     def product(self, left: Array | None, right: Array | None, weight: Array) -> Array:
-        """`left ⊗ right` times a weight of this `shape`."""
-        return self.from_matrices(matrix_product(left, right, self.to_matrices(weight)))
+        """`left ⊗ right` times a weight of this `shape`, that is `left W rightᵀ` for each of its matrices.
+
+        A factor is `(blocks, n, n)`, or `(blocks, n)` if it is diagonal, or `None` for the identity.
+        """
+        matrices = self.to_matrices(weight)
+        if left is not None:
+            matrices = left[:, :, None] * matrices if left.ndim == 2 else left @ matrices
+        if right is not None:
+            matrices = right[:, None] * matrices if right.ndim == 2 else matrices @ right.mT
+        return self.from_matrices(matrices)
 
     def stored(self) -> StoredLayout:
         """For example `{"3x3x4x8 36x8 io": None}` for a convolution from 4 channels to 8."""
@@ -58,15 +66,3 @@ class Layout:
 
     def _order(self) -> list[int]:
         return sorted(range(len(self.roles)), key=lambda axis: ROLES.index(self.roles[axis]))
-
-
-def matrix_product(left: Array | None, right: Array | None, matrices: Array) -> Array:
-    """`left ⊗ right` times a weight, that is `left W rightᵀ` for each of its `(blocks, inputs, outputs)`.
-
-    A factor is `(blocks, n, n)`, or `(blocks, n)` if it is diagonal, or `None` for the identity.
-    """
-    if left is not None:
-        matrices = left[:, :, None] * matrices if left.ndim == 2 else left @ matrices
-    if right is not None:
-        matrices = right[:, None] * matrices if right.ndim == 2 else matrices @ right.mT
-    return matrices

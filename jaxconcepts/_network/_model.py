@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -47,13 +48,15 @@ class TracedModel:
 
     def __post_init__(self) -> None:
         self.size = count_examples("inputs", self.inputs)
-        self.types: list[Any] = [variable.aval for variable in self._trace(self.size).jaxpr.outvars]
+        self.types = self._trace(self.size).types
         shapes = [aval.shape for aval in self.types]
         if any(shape[:1] != (self.size,) for shape in shapes):
             got = ", ".join(map(str, shapes))
             raise ValueError(f"model must return the {self.size} examples along axis 0, got shape {got}")
         self.shapes: list[Shape] = [shape[1:] for shape in shapes]
         """Of one example's outputs."""
+        self.num_outputs = sum(map(math.prod, self.shapes))
+        """How many numbers those hold."""
 
     @functools.cached_property
     def independent(self) -> bool:

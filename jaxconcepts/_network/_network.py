@@ -1,6 +1,7 @@
 """A traced model whose layers' inputs and cotangents can be read."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,8 +69,10 @@ class Network:
     layers: dict[int, Layer] = dataclasses.field(default_factory=dict)
     """By the index of their leaf."""
 
-    def without_layers(self) -> "Network":
-        return dataclasses.replace(self, layers={})
+    @property
+    def entries_outside_layers(self) -> int:
+        """The size of the other leaves, whose gradients are formed for each example and direction."""
+        return sum(math.prod(shape) for index, shape in enumerate(self.shapes) if index not in self.layers)
 
     def biases(self) -> dict[int, int]:
         """For each layer that has a bias of its own, that leaf's index."""

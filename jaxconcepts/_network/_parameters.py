@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, PyTree, as_float_tree, is_key, static_mask
+from jaxconcepts._core import Array, PyTree, as_float_tree, is_floating, is_key, static_mask
 
 R = TypeVar("R")
 
@@ -83,7 +83,7 @@ def with_parameters(use: Callable[[Parameters], R], params: PyTree, mask: Any, i
 
 
 def _is_narrow(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
+    return is_floating(leaf) and leaf.dtype.itemsize < 4
 
 
 def _is_integer(leaf: Any) -> bool:

@@ -156,10 +156,7 @@ class _Plan(NamedTuple):
     def of(
         cls, network: Network, count: int, entries: int, chunk_size: int | None, all_directions: bool = False
     ) -> "_Plan":
-        formed = (
-            math.prod(shape) for index, shape in enumerate(network.shapes) if index not in network.layers
-        )
-        backward = max(network.search.backward_entries + sum(formed) + entries, 1)
+        backward = max(network.search.backward_entries + network.entries_outside_layers + entries, 1)
         forward = network.search.forward_entries + sum(
             layer.copied_entries() for layer in network.layers.values()
         )

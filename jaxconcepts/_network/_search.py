@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from jaxconcepts._core import Shape, jaxprs
 from jaxconcepts._network._uses import Use, recognise
@@ -56,16 +56,12 @@ class Search:
 
     def walk(self, jaxpr: Jaxpr, given: Sequence[Provenance], at: Address, loops: Shape) -> list[Provenance]:
         """Record the uses in `jaxpr` of those arguments that are views, and say what its results are."""
-        known = dict(zip(jaxpr.invars, given, strict=True))
 
-        def read(variables: Sequence[Any]) -> list[Provenance]:
-            return [Provenance() if isinstance(v, Literal) else known.get(v, Provenance()) for v in variables]
+        def rule(index: int, eqn: JaxprEqn, operands: list[Provenance]) -> list[Provenance]:
+            is_constant = not any(operand.of_inputs or operand.of_leaves for operand in operands)
+            return [] if is_constant else self._step(eqn, operands, (*at, index), loops)
 
-        for index, eqn in enumerate(jaxpr.eqns):
-            operands = read(eqn.invars)
-            if any(operand.of_inputs or operand.of_leaves for operand in operands):
-                known.update(zip(eqn.outvars, self._step(eqn, operands, (*at, index), loops), strict=True))
-        return read(jaxpr.outvars)
+        return jaxprs.propagate(jaxpr, given, rule, Provenance())
 
     def give_up(self, values: Sequence[Provenance]) -> None:
         self.unrecognised.update(value.view.leaf for value in values if value.view)

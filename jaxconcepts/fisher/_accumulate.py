@@ -1,14 +1,14 @@
 """A Fisher matrix from a data loader."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 
-from jaxconcepts._core import Array, Batch, Model, PyTree, check_choice, progress_bar
+from jaxconcepts._core import Array, Batch, Model, PyTree, batch_bar, check_choice
 from jaxconcepts.fisher._models import dense, diagonal, ekfac, kfac, low_rank, operator
 from jaxconcepts.likelihoods import Likelihood
-from jaxconcepts.matrices import merge
+from jaxconcepts.matrices import decomposed, merge
 
 STRUCTURES: dict[str, Callable[..., Any]] = {
     function.__name__: function for function in (dense, operator, low_rank, diagonal, kfac, ekfac)
@@ -56,10 +56,10 @@ def accumulate(
             basis = accumulate(
                 kfac, model, likelihood, params, batches, key=other, progress=progress, **options
             )
-        options["basis"] = basis.decomposed() if hasattr(basis, "decomposed") else basis
+        options["basis"] = decomposed(basis)
 
     total = None
-    with progress_bar(progress, len(batches) if isinstance(batches, Sized) else None, "batch") as advance:
+    with batch_bar(progress, batches) as advance:
         for count, batch in enumerate(batches):
             own_key = None if key is None else jax.random.fold_in(key, count)
             matrix = structure(model, likelihood, params, batch, key=own_key, **options)

@@ -27,6 +27,7 @@ from jaxconcepts._core import (
     varying_like,
     with_auto_axes,
 )
+from jaxconcepts._core.numerics import spread_nan
 from jaxconcepts.matrices import Dense, check_dense_size
 
 LogProb: TypeAlias = Callable[[PyTree, PyTree], Array]
@@ -126,8 +127,7 @@ def _checked(log_prob: LogProb) -> LogProb:
         value = as_float("log_prob", log_prob(params, sample))
         if value.ndim:
             raise ValueError(f"log_prob must return a scalar for one sample, got shape {value.shape}")
-        # The factor spreads a NaN to the derivatives, which a wrong sample may leave plausible.
-        return value * jnp.where(jnp.isnan(value), jnp.nan, 1)
+        return spread_nan(value)
 
     return checked
 

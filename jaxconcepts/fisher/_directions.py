@@ -11,7 +11,13 @@ import jax.numpy as jnp
 
 from jaxconcepts._core import Array, PyTree, Shape, align, check_choice, check_count, sum_over_steps, weighted
 from jaxconcepts._network import Outputs
-from jaxconcepts.likelihoods import fisher_matvec_of, fisher_sqrt_matvec_of, loss_gradient, sample_of
+from jaxconcepts.likelihoods import (
+    fisher_matvec_of,
+    fisher_sqrt_matvec_of,
+    loss_gradient,
+    sample_of,
+    with_fields,
+)
 
 MAX_EXACT_OUTPUTS = 4096
 
@@ -37,13 +43,15 @@ class HeadPart(NamedTuple):
 
     @property
     def likelihood(self) -> Any:
-        fields = self.observations.fields
-        return dataclasses.replace(self.whole_likelihood, **fields) if fields else self.whole_likelihood
+        return with_fields(self.whole_likelihood, self.observations.fields)
 
     def loss_gradient(self) -> Array:
         if self.observations.targets is None:
             raise ValueError("batch must hold targets for kind='empirical' and for gradients, got None")
         return loss_gradient(self.likelihood, self.outputs, self.observations.targets)
+
+    def weighted(self, values: Array) -> Array:
+        return weighted(self.observations.weights, values)
 
     def root_weighted(self, direction: Array) -> Array:
         return weighted(jnp.sqrt(self.observations.weights), direction)
@@ -102,7 +110,7 @@ class Exact(Directions):
 
     def product(self, heads: Sequence[HeadPart], tangents: Outputs) -> Outputs:
         return tuple(
-            weighted(head.observations.weights, fisher_matvec_of(head.likelihood, head.outputs, tangent))
+            head.weighted(fisher_matvec_of(head.likelihood, head.outputs, tangent))
             for head, tangent in zip(heads, tangents, strict=True)
         )
 

@@ -287,7 +287,7 @@ def _estimator(estimate: Callable[..., Any], *, keeps_batches_whole: bool = Fals
     def checked(arguments: tuple[Any, ...], key: Array | None, options: _Options, basis: Any = None) -> Any:
         options = options.checked(arguments[2], key)
         matrix, refused = fisher(*arguments, key, options, basis)  # type: ignore[call-arg]
-        refuse_if(refused is not None and refused, REFUSAL)
+        refuse_if(refused, REFUSAL)
         return placed_like(matrix, split(arguments[2], options))
 
     return checked

@@ -12,7 +12,13 @@ import numpy as np
 from jaxconcepts._core import Array, AxisName, PyTree, as_float, divide, positions, psum, varying_like
 from jaxconcepts._network import Outputs, Parameters, Seeds, TracedModel, compared, with_parameters
 from jaxconcepts.fisher._directions import Directions, HeadPart, Observations
-from jaxconcepts.likelihoods import Bernoulli, Binomial, Categorical
+from jaxconcepts.likelihoods import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    fields_per_example,
+    has_unknown_dispersion,
+)
 from jaxconcepts.matrices import CLASSES, INDEPENDENT_LABELS, UNIT_DISPERSION, Assumptions
 from jaxconcepts.risk import Term, Totals, terms_of
 
@@ -100,7 +106,7 @@ class Problem:
     def assumed(self) -> Assumptions:
         likelihoods = [likelihood for term in self.terms for likelihood in term.likelihoods]
         tests = {
-            UNIT_DISPERSION: lambda likelihood: getattr(likelihood, "unknown_dispersion", False),
+            UNIT_DISPERSION: has_unknown_dispersion,
             CLASSES: lambda likelihood: isinstance(likelihood, Categorical),
             INDEPENDENT_LABELS: lambda likelihood: isinstance(likelihood, Bernoulli | Binomial),
         }
@@ -153,7 +159,7 @@ def _traced(
         Observations(
             head.targets,
             own if pool else scale * own,
-            head.likelihood.per_example(shape) if hasattr(head.likelihood, "per_example") else {},
+            fields_per_example(head.likelihood, shape),
             places,
         )
         for head, shape, own, scale in zip(term.heads, shapes, weights, totals.scales(), strict=True)

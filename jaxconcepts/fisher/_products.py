@@ -32,13 +32,11 @@ def product(problem: Problem) -> Callable[[PyTree], PyTree]:
     return matvec
 
 
-def gram(problem: Problem, vectors: Sequence[PyTree]) -> Array:
-    """`vᵢᵀ F vⱼ` for a few vectors, at one pass forwards for each and none backwards."""
-    return slopes_and_gram(problem, vectors)[1]
-
-
 def slopes_and_gram(problem: Problem, vectors: Sequence[PyTree]) -> tuple[Array, Array]:
-    """The risk's slope along each vector, to which a head without targets adds nothing, and their `gram`."""
+    """The risk's slope along each of a few vectors, and `vᵢᵀ F vⱼ`, at one pass forwards for each.
+
+    A head without targets adds nothing to the slopes.
+    """
 
     def of_term(term: TracedTerm) -> tuple[Array, Array]:
         outputs, pushforward, _ = linearised(term.model, term.model.safe_inputs())
@@ -52,7 +50,7 @@ def slopes_and_gram(problem: Problem, vectors: Sequence[PyTree]) -> tuple[Array,
         gradients = tuple(
             jnp.zeros_like(head.outputs)
             if head.observations.targets is None
-            else weighted(head.observations.weights, head.loss_gradient())
+            else head.weighted(head.loss_gradient())
             for head in heads
         )
         products = jnp.array([[optax.tree.vdot(a, b) for b in (gradients, *pushed)] for a in changes])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, AxisName, PyTree, align, divide, psum
+from jaxconcepts._core import Array, PyTree, align, axis_size, divide, psum
 from jaxconcepts._network import Chunk, Outputs, Seeds, by_interaction, reduce_gradients
 from jaxconcepts.fisher._problem import Problem, TracedTerm
 from jaxconcepts.fisher._products import has_products, total_product
@@ -48,7 +48,7 @@ def low_rank(problem: Problem) -> LowRank:
             f"batch gives {count:,} rows of {size:,}; use fewer examples, kind='sampled', `fisher.operator` "
             "or `fisher.ekfac`"
         )
-    devices = _num_devices(problem.axis_name)
+    devices = axis_size(problem.axis_name)
 
     def statistic(chunk: Chunk) -> tuple[None, list[Array]]:
         return None, [gradients.formed().values for gradients in chunk.gradients]
@@ -105,8 +105,4 @@ def _over_rows(
 
 
 def _num_rows(problem: Problem, term: TracedTerm) -> int:
-    return term.model.size * _num_devices(problem.axis_name) * term.seeds(problem.directions).count
-
-
-def _num_devices(axis_name: AxisName) -> int:
-    return 1 if axis_name is None else jax.lax.axis_size(axis_name)
+    return term.model.size * axis_size(problem.axis_name) * term.seeds(problem.directions).count

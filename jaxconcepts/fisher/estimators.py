@@ -2,7 +2,6 @@
 
 from jaxconcepts.fisher._directions import (
     Directions,
-    Empirical,
     Exact,
     HeadPart,
     Probed,
@@ -12,14 +11,13 @@ from jaxconcepts.fisher._directions import (
 )
 from jaxconcepts.fisher._factors import kronecker
 from jaxconcepts.fisher._problem import Problem, TracedTerm
-from jaxconcepts.fisher._products import gram, has_products, product, slopes_and_gram
+from jaxconcepts.fisher._products import has_products, product, slopes_and_gram
 from jaxconcepts.fisher._rows import dense, low_rank
 from jaxconcepts.fisher._squares import diagonal, eigen_kronecker, formed_entries, in_bases
-from jaxconcepts.fisher._sums import layers_of, networks_of, sums
+from jaxconcepts.fisher._sums import layers_of, networks_of
 
 __all__ = [
     "Directions",
-    "Empirical",
     "Exact",
     "HeadPart",
     "Probed",
@@ -31,7 +29,6 @@ __all__ = [
     "directions_of",
     "eigen_kronecker",
     "formed_entries",
-    "gram",
     "has_products",
     "in_bases",
     "kronecker",
@@ -40,6 +37,5 @@ __all__ = [
     "networks_of",
     "product",
     "slopes_and_gram",
-    "sums",
     "unit_vectors",
 ]

@@ -1,12 +1,12 @@
 """Data as one batch or as many."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
 
-from jaxconcepts._core import Batch, progress_bar
+from jaxconcepts._core import Batch, batch_bar
 
 R = TypeVar("R")
 
@@ -28,7 +28,7 @@ def batches_of(name: str, data: Any, likelihood: Any) -> Iterable[Any]:
 
 def over_batches(function: Callable[[Batch], R], batches: Iterable[Batch], progress: bool) -> list[R]:
     results = []
-    with progress_bar(progress, len(batches) if isinstance(batches, Sized) else None, "batch") as advance:
+    with batch_bar(progress, batches) as advance:
         for batch in batches:
             results.append(function(batch))
             # Waiting for the one before keeps the loader, and the bar, from running ahead of the device.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import optax
 
 from jaxconcepts._core import (
     Array,
@@ -13,6 +14,7 @@ from jaxconcepts._core import (
     Shape,
     check_count,
     precise,
+    psum,
     refuse_if,
     static_mask,
     weighted,
@@ -20,6 +22,7 @@ from jaxconcepts._core import (
 )
 from jaxconcepts._network import INTERACTION, Chunk, Layer, Outputs, by_interaction, reduce_gradients
 from jaxconcepts.fisher.estimators import Directions, HeadPart, Problem, TracedTerm
+from jaxconcepts.risk import by_term
 
 
 class LossGradient(Directions):
@@ -29,7 +32,7 @@ class LossGradient(Directions):
         return 1
 
     def __call__(self, heads: Sequence[HeadPart], index: Array) -> Outputs:
-        return tuple(weighted(head.observations.weights, head.loss_gradient()) for head in heads)
+        return tuple(head.weighted(head.loss_gradient()) for head in heads)
 
 
 class PassOptions(NamedTuple):
@@ -64,7 +67,7 @@ def on_problem(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         model: Any, likelihood: Any, params: PyTree, batch: Any, options: PassOptions, *extras: Any
     ) -> Any:
         result, interacts = gradients(model, likelihood, params, batch, options, extras)
-        refuse_if(interacts is not None and interacts, INTERACTION)
+        refuse_if(interacts, INTERACTION)
         return result
 
     return checked
@@ -92,3 +95,29 @@ def over_examples(
     # An example without weight has run on another's inputs, which may hold NaN.
     live = term.model.live
     return totals, rows if live is None else jax.tree.map(functools.partial(weighted, live), rows)
+
+
+def sum_over_examples(
+    problem: Problem, statistic: Callable[[Chunk], PyTree], entries: Callable[[Layer], int]
+) -> PyTree:
+    """The statistic's total over all terms and devices."""
+    totals = [
+        over_examples(problem, term, lambda chunk: (statistic(chunk), None), entries)[0]
+        for term in problem.terms
+    ]
+    return psum(functools.reduce(optax.tree.add, totals), problem.axis_name)
+
+
+def map_examples(
+    problem: Problem,
+    statistic: Callable[[Chunk], Array],
+    entries: Callable[[Layer], int],
+    more_entries: int = 0,
+) -> PyTree:
+    """The statistic with the examples along its last axis, for each term as `by_term` gives them."""
+
+    def of_term(term: TracedTerm) -> Array:
+        _, rows = over_examples(problem, term, lambda chunk: (None, statistic(chunk)), entries, more_entries)
+        return rows[:, 0].T
+
+    return by_term(problem.terms, list(map(of_term, problem.terms)))

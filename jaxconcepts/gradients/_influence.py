@@ -1,6 +1,5 @@
 """How much each training example moves the loss of a query, to first order."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,11 +22,11 @@ from jaxconcepts._core import (
 from jaxconcepts._network import INPUT, OUTPUT, Chunk, Layer, has_disjoint_rows
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.gradients._data import batches_of, over_batches
-from jaxconcepts.gradients._examples import PassOptions, on_problem, over_examples
+from jaxconcepts.gradients._examples import PassOptions, map_examples, on_problem, over_examples
 from jaxconcepts.gradients._inverse import Solved, inverse_of
 from jaxconcepts.likelihoods import Likelihood
-from jaxconcepts.matrices import Basis, Matrix, mask_of, template_of
-from jaxconcepts.risk import by_term, split_terms
+from jaxconcepts.matrices import Basis, Matrix, decomposed, mask_of, template_of
+from jaxconcepts.risk import split_terms
 
 _QUERY_CHUNKS = 4
 """The queries that are held at once may take as much as this many chunks. More take more passes."""
@@ -76,12 +75,8 @@ def influence(
         [[ 2. -2.]]
     """
     matrix, options, damping = _prepared(matrix, params, mask, chunk_size, damping)
-    block = max(
-        _QUERY_CHUNKS
-        * chunk_entries()
-        // max(sum(leaf.size for leaf in jax.tree.leaves(template_of(matrix))), 1),
-        1,
-    )
+    num_params = sum(leaf.size for leaf in jax.tree.leaves(template_of(matrix)))
+    block = max(_QUERY_CHUNKS * chunk_entries() // max(num_params, 1), 1)
     terms = split_terms(model, likelihood, as_batch(queries))
     sizes = {name: count_examples("queries", unpack(batch)[0]) for name, (_, _, batch) in terms.items()}
     batches = batches_of("data", data, likelihood)
@@ -139,11 +134,7 @@ def _prepared(
     matrix: Any, params: PyTree, mask: Any, chunk_size: int | None, damping: ArrayLike
 ) -> tuple[Any, ...]:
     options = PassOptions(mask_of(matrix, params) if mask is None else mask, chunk_size).checked(params)
-    return (
-        matrix.decomposed() if hasattr(matrix, "decomposed") else matrix,
-        options,
-        in_range("damping", damping),
-    )
+    return decomposed(matrix), options, in_range("damping", damping)
 
 
 def _joined(parts: list[PyTree], axis: int) -> PyTree:
@@ -178,22 +169,12 @@ def _scores(problem: Problem, solved: Solved) -> PyTree:
         rows = sum(layer.rows) * min(layer.layout.size(INPUT), layer.layout.size(OUTPUT))
         return count * rows if has_disjoint_rows(layer) or count == 1 else layer.size
 
-    def statistic(chunk: Chunk) -> tuple[None, Array]:
-        return None, solved.inner(chunk.gradients)
-
-    return by_term(
-        problem.terms, [over_examples(problem, t, statistic, entries)[1][:, 0].T for t in problem.terms]
-    )
+    return map_examples(problem, lambda chunk: solved.inner(chunk.gradients), entries)
 
 
 @on_problem
 def _self_scores(problem: Problem, matrix: Any, damping: Array) -> PyTree:
     inverse = _inverse(problem, matrix, damping)
-
-    def statistic(chunk: Chunk) -> tuple[None, Array]:
-        return None, inverse.quadratic(chunk.gradients)[0]
-
-    run = functools.partial(over_examples, problem, statistic=statistic, entries=inverse.entries)
-    return by_term(
-        problem.terms, [run(term, more_entries=inverse.more_entries)[1][:, 0] for term in problem.terms]
+    return map_examples(
+        problem, lambda chunk: inverse.quadratic(chunk.gradients)[0], inverse.entries, inverse.more_entries
     )

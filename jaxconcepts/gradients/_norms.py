@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
@@ -17,16 +16,20 @@ from jaxconcepts._core import (
     PyTree,
     compiled,
     in_range,
+    live_examples,
     nan_where,
-    psum,
 )
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts._network import Chunk, Gradients, Layer, has_disjoint_rows, prefers_gram
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.gradients._data import batches_of, over_batches
-from jaxconcepts.gradients._examples import PassOptions, on_problem, over_examples
+from jaxconcepts.gradients._examples import (
+    PassOptions,
+    map_examples,
+    on_problem,
+    sum_over_examples,
+)
 from jaxconcepts.likelihoods import Likelihood
-from jaxconcepts.risk import by_term
 
 
 def norms(
@@ -121,26 +124,20 @@ def noise_scale(
 
 @on_problem
 def _norms(problem: Problem) -> PyTree:
-    def statistic(chunk: Chunk) -> tuple[None, Array]:
-        return None, _root(_squared_norms(chunk.gradients))
-
-    return by_term(
-        problem.terms, [over_examples(problem, t, statistic, _entries)[1][:, 0] for t in problem.terms]
-    )
+    return map_examples(problem, lambda chunk: _safe_sqrt(_squared_norms(chunk.gradients)), _entries)
 
 
 @on_problem
 def _clipped_sum(problem: Problem, max_norm: Array) -> PyTree:
-    def statistic(chunk: Chunk) -> tuple[list[Array], None]:
+    def statistic(chunk: Chunk) -> list[Array]:
         gradients = [own.compact() for own in chunk.gradients]
         squares = _squared_norms(gradients)
         is_long = squares > max_norm**2
         scales = jnp.where(is_long, max_norm / jnp.sqrt(jnp.where(is_long, squares, 1)), 1)
         scales = jnp.where(jnp.isfinite(squares), scales, 0)
-        return [own.combined(scales) for own in gradients], None
+        return [own.combined(scales) for own in gradients]
 
-    totals = [over_examples(problem, term, statistic, _entries)[0] for term in problem.terms]
-    total = psum(functools.reduce(optax.tree.add, totals), problem.axis_name)
+    total = sum_over_examples(problem, statistic, _entries)
     return problem.treedef.unflatten(nan_where(jnp.isnan(max_norm), total))
 
 
@@ -148,15 +145,14 @@ def _clipped_sum(problem: Problem, max_norm: Array) -> PyTree:
 def _moments(problem: Problem) -> tuple[list[Array], Array, Array]:
     """`Σ g`, `Σ ‖g‖²` and the number of examples."""
 
-    def statistic(chunk: Chunk) -> tuple[tuple[list[Array], Array, Array], None]:
+    def statistic(chunk: Chunk) -> tuple[list[Array], Array, Array]:
         gradients = [own.compact() for own in chunk.gradients]
         squares = _squared_norms(gradients)
-        live = functools.reduce(jnp.logical_or, [jax.vmap(jnp.any)(head.weights != 0) for head in chunk.data])
+        live = functools.reduce(jnp.logical_or, [live_examples(head.weights) for head in chunk.data])
         count = jnp.sum(live & chunk.is_new, dtype=squares.dtype)
-        return ([own.combined(jnp.ones_like(squares)) for own in gradients], jnp.sum(squares), count), None
+        return [own.combined(jnp.ones_like(squares)) for own in gradients], jnp.sum(squares), count
 
-    totals = [over_examples(problem, term, statistic, _entries)[0] for term in problem.terms]
-    return psum(functools.reduce(optax.tree.add, totals), problem.axis_name)
+    return sum_over_examples(problem, statistic, _entries)
 
 
 _add = compiled()(optax.tree.add)
@@ -174,7 +170,7 @@ def _squared_norms(gradients: Sequence[Gradients]) -> Array:
     return functools.reduce(jnp.add, [own.squared_norms() for own in gradients])
 
 
-def _root(squares: Array) -> Array:
+def _safe_sqrt(squares: Array) -> Array:
     """With a slope of 0 at 0."""
     return jnp.where(squares == 0, 0, jnp.sqrt(nonzero(squares)))
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._core import Array, ArrayLike, PyTree, compiled, in_range, refuse_if
+from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.inference._linear_algebra import ROUNDINGS, mark_unidentified, unidentified
 from jaxconcepts.matrices import Dense, total_count
 
@@ -50,7 +51,7 @@ def covariance(matrix: Dense, *, num_observations: ArrayLike | None = None) -> A
 def _bound(matrix: Dense, count: Array) -> tuple[Array, Array]:
     information = matrix.to_dense()
     diagonal = jax.lax.stop_gradient(jnp.abs(jnp.diag(information)))
-    scale = jnp.sqrt(jnp.where(diagonal == 0, 1, diagonal))
+    scale = jnp.sqrt(nonzero(diagonal))
     scales = jnp.outer(scale, scale)  # With a unit diagonal, the rank does not depend on the units.
     correlation = information / scales
 
@@ -61,7 +62,7 @@ def _bound(matrix: Dense, count: Array) -> tuple[Array, Array]:
     projector = jnp.matmul(null, null.T, precision="highest")
     inverse = jnp.linalg.inv(correlation + projector) - projector
 
-    bound = (inverse + inverse.T) / 2 / scales / jnp.where(count == 0, 1, count)
+    bound = (inverse + inverse.T) / 2 / scales / nonzero(count)
     free = unidentified(values, vectors, cutoff)
     bound = mark_unidentified(bound, free | (count == 0))
     # In float32 a column of years is as good as collinear with the intercept.

@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import Array, PyTree, align, in_range, is_concrete, is_none, precise
+from jaxconcepts._core import (
+    Array,
+    PyTree,
+    align,
+    completed,
+    in_range,
+    is_concrete,
+    precise,
+    restricted,
+)
 from jaxconcepts.inference._labels import decoded, row_names
 from jaxconcepts.inference._linear_algebra import namespace, norm
 from jaxconcepts.inference._precision import in_data_precision
@@ -188,7 +197,7 @@ class Estimate(NamedTuple):
         return [*filter(None, [", ".join(known)]), last + ("" if self.converged else f": {self.reason}")]
 
     def _fitted(self) -> PyTree:
-        return _with_errors(self.params, self.standard_errors)
+        return restricted(self.params, self.standard_errors)
 
     def _check_single(self, name: str) -> None:
         if np.ndim(self.converged):
@@ -205,12 +214,10 @@ class Estimate(NamedTuple):
 def _delta_method(
     function: Callable[[PyTree], PyTree], params: PyTree, errors: PyTree, root: Array, null_space: Array
 ) -> DerivedQuantity:
-    fitted = _with_errors(params, errors)
+    fitted = restricted(params, errors)
 
     def of_vector(vector: Array) -> PyTree:
-        moved = jax.tree.map(
-            lambda x, p: p if x is None else x, unravel(vector, fitted), params, is_leaf=is_none
-        )
+        moved = completed(unravel(vector, fitted), params)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, vector.dtype), function(moved))
 
     def error_of(slopes: Array) -> Array:
@@ -223,11 +230,6 @@ def _delta_method(
     vector = ravel(fitted)
     smooth = guarded(of_vector, vector)
     return DerivedQuantity(smooth(vector), jax.tree.map(error_of, jax.jacfwd(smooth)(vector)))
-
-
-def _with_errors(params: PyTree, errors: PyTree) -> PyTree:
-    """`params` with `None` for the leaves that were not fitted."""
-    return jax.tree.map(lambda error, leaf: None if error is None else leaf, errors, params, is_leaf=is_none)
 
 
 def _beside(array: Any, leaf: Any) -> Any:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from jaxconcepts._core import PyTree, is_concrete, jaxprs
+from jaxconcepts._network import RESHAPES
 
 
 class Labels(NamedTuple):
@@ -95,35 +97,27 @@ def multiplied_columns(traced: jaxprs.Traced, columns: list[list[str] | None]) -
             for name, row in zip(frame, np.moveaxis(places, axis, 0), strict=True):
                 found.update({str(place): name for place in np.ravel(row)})
 
-    def walk(jaxpr: Any, given: list[Any]) -> list[Any]:
+    def follow(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         """Each value is a frame's column names, the places of parameters, or `None`."""
-        known = dict(zip(jaxpr.invars, given, strict=True))
-
-        def read(variables: Any) -> list[Any]:
-            return [None if hasattr(variable, "val") else known.get(variable) for variable in variables]
-
-        for eqn in jaxpr.eqns:
-            operands, results = read(eqn.invars), []
-            if jaxprs.is_call(eqn):
-                results = walk(jaxprs.bodies(eqn)[0][0], operands)
-            elif eqn.primitive is lax.convert_element_type_p:
-                results = operands
-            elif eqn.primitive is lax.dot_general_p:
-                axes = eqn.params["dimension_numbers"][0]
-                for frame, other in [(0, 1), (1, 0)]:
-                    if tuple(axes[frame]) == (1,):
-                        match(operands[frame], operands[other], axes[other][0])
-            elif eqn.primitive is lax.mul_p:
-                for frame, other in [operands, operands[::-1]]:
-                    if np.shape(other)[:-1] == (1,):
-                        match(frame, other, 1)
-            elif operands and isinstance(operands[0], np.ndarray):
-                results = _moved(eqn, operands[0])
-            known.update(zip(eqn.outvars, results, strict=False))
-        return read(jaxpr.outvars)
+        if jaxprs.is_call(eqn):
+            return jaxprs.propagate(jaxprs.bodies(eqn)[0][0], operands, follow)
+        if eqn.primitive is lax.convert_element_type_p:
+            return operands
+        if eqn.primitive is lax.dot_general_p:
+            axes = eqn.params["dimension_numbers"][0]
+            for frame, other in [(0, 1), (1, 0)]:
+                if tuple(axes[frame]) == (1,):
+                    match(operands[frame], operands[other], axes[other][0])
+        elif eqn.primitive is lax.mul_p:
+            for frame, other in [operands, operands[::-1]]:
+                if np.shape(other)[:-1] == (1,):
+                    match(frame, other, 1)
+        elif operands and isinstance(operands[0], np.ndarray):
+            return _moved(eqn, operands[0])
+        return []
 
     vector: Any = traced.jaxpr.invars[0].aval
-    walk(traced.jaxpr, [np.arange(vector.size), *columns])
+    jaxprs.propagate(traced.jaxpr, [np.arange(vector.size), *columns], follow)
     return found
 
 
@@ -138,5 +132,5 @@ def _moved(eqn: Any, places: np.ndarray) -> list[np.ndarray]:
         return [places[tuple(map(slice, *bounds))]]
     if eqn.primitive is lax.transpose_p:
         return [places.transpose(eqn.params["permutation"])]
-    keeps_order = eqn.primitive in (lax.reshape_p, lax.squeeze_p, lax.broadcast_in_dim_p)
+    keeps_order = eqn.primitive in RESHAPES
     return [places.reshape(shape)] if keeps_order and places.size == np.prod(shape) else []

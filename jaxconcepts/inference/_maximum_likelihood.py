@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -217,8 +216,6 @@ def _checked(request: Request, clusters: Any) -> Request:
         )
 
     def checked(name: str, value: Any, high: float) -> Any:
-        if isinstance(value, numbers.Real) and 0 <= float(value) <= high:
-            return float(value)
         return None if value is None else in_range(name, value, 0, high)
 
     tolerance, level = checked("tolerance", request.tolerance, np.inf), checked("profile", request.profile, 1)

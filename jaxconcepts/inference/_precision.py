@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import PyTree, is_tracing, jaxprs
+from jaxconcepts._core import PyTree, is_floating, is_tracing, jaxprs
 
 R = TypeVar("R")
 
@@ -36,16 +36,14 @@ def in_data_precision(run: Callable[[Cast], R], data: PyTree, others: PyTree = N
 
 def widened(tree: PyTree) -> PyTree:
     def widen(leaf: Any) -> Any:
-        floating = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-        return leaf.astype(np.float64) if floating and leaf.dtype != np.float64 else leaf
+        return leaf.astype(np.float64) if is_floating(leaf) and leaf.dtype != np.float64 else leaf
 
     return jax.tree.map(widen, tree)
 
 
 def check_widened(traced: jaxprs.Traced) -> None:
     """Raise the `TypeError` for a model that runs in 64 bits, but is not the same model or narrows them."""
-    types: list[Any] = [variable.aval for variable in traced.jaxpr.outvars]
-    if any(aval.dtype != np.float64 for aval in types):
+    if any(aval.dtype != np.float64 for aval in traced.types):
         raise TypeError("the model narrows its outputs")
     if any(eqn.primitive.name == "random_bits" for eqn, _ in jaxprs.leaf_equations(traced.jaxpr.eqns)):
         raise TypeError("the model would draw other random numbers")

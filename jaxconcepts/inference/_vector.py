@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconcepts._core import PyTree, as_arrays, refuse_if
+from jaxconcepts._core import PyTree, as_arrays, children_of, is_none, refuse_if
 from jaxconcepts.inference._linear_algebra import namespace
 
 
@@ -43,14 +43,11 @@ def ravel_bounds(
 def _spread(bound: Any, params: PyTree, default: float, path: str) -> list[Any]:
     """A bound for each leaf. A scalar serves a whole subtree, and `None` or a missing key is no bound."""
     bound = default if bound is None else bound
-    children, treedef = jax.tree.flatten_with_path(params, is_leaf=lambda node: node is not params)
     if params is None:
         return []
-    if children and not children[0][0]:
+    if (found := children_of(params)) is None:
         if isinstance(bound, tuple | list):
-            bound = jax.tree.map(
-                lambda item: default if item is None else item, list(bound), is_leaf=lambda item: item is None
-            )
+            bound = jax.tree.map(lambda item: default if item is None else item, list(bound), is_leaf=is_none)
             bound = namespace(bound).asarray(bound)
         array = np.asarray(bound) if isinstance(bound, float | int) else as_arrays(bound)
         if not hasattr(array, "shape") or array.shape not in ((), np.shape(params)):
@@ -60,22 +57,22 @@ def _spread(bound: Any, params: PyTree, default: float, path: str) -> list[Any]:
             )
         return [namespace(array).broadcast_to(array, np.shape(params))]
 
-    names = [jax.tree_util.keystr(key, simple=True) for key, _ in children]
+    children, treedef = found
+    parts: dict[str, Any] | None
     if isinstance(bound, float | int | np.generic) or getattr(bound, "shape", None) == ():
-        parts = dict.fromkeys(names, bound)
+        parts = dict.fromkeys(children, bound)
     elif (
         isinstance(bound, tuple | list | np.ndarray)
-        and len(bound) == len(names)
+        and len(bound) == len(children)
         and isinstance(params, tuple | list)
     ):
-        parts = dict(zip(names, bound, strict=True))
+        parts = dict(zip(children, bound, strict=True))
     else:
-        given = jax.tree.leaves_with_path(bound, is_leaf=lambda node: node is not bound)
-        parts = {jax.tree_util.keystr(key, simple=True): part for key, part in given}
-    if not parts.keys() <= set(names):
+        parts = None if (given := children_of(bound)) is None else given[0]
+    if parts is None or not parts.keys() <= children.keys():
         raise ValueError(f"{path} must be a scalar or be like the parameters, {treedef}, got {bound!r}")
     return [
         leaf
-        for name, (_, child) in zip(names, children, strict=True)
+        for name, child in children.items()
         for leaf in _spread(parts.get(name), child, default, f"{path}[{name!r}]")
     ]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jaxconcepts._core import Array, is_number, numerics, positive, simplex
-from jaxconcepts._core.numerics import SERIES_RADIUS, finite_part, nonzero, phi_series, refined
+from jaxconcepts._core.numerics import SERIES_RADIUS, finite_part, log_quotient, nonzero, phi_series, refined
 from jaxconcepts._core.simplex import total
 
 
@@ -28,7 +28,7 @@ def from_logits(p_logits: Array, q_logits: Array, temperature: Any) -> tuple[Pai
     offset, offset_error = numerics.two_difference(b.peak, a.peak)
     v = (gap - offset) + (gap_error - offset_error)
     v = v if is_number(temperature, 1) else v / positive("temperature", temperature)[0]
-    plain = _log_ratio(a.logits, b.logits)
+    plain = log_quotient(a.logits, b.logits)
     pair = _from_shifted(a.logits, b.logits, refined(plain, jnp.where(jnp.isfinite(v), v, plain)))
     return pair, a.logits, b.logits, a.valid & b.valid & (a.empty == b.empty)
 
@@ -58,7 +58,7 @@ def from_counts(p_counts: Array, q_counts: Array) -> Pair:
     # Normalizing rounds each count, by more than close distributions differ. So subtract them first.
     p_counts, q_counts = stop_gradient((p_counts, q_counts))
     excess = numerics.minus_product(q_counts, total(q_counts) / total(p_counts), p_counts)
-    return _from_difference(p, q, _log_ratio(log_p, log_q), simplex.balanced(p, excess) / total(q_counts))
+    return _from_difference(p, q, log_quotient(log_p, log_q), simplex.balanced(p, excess) / total(q_counts))
 
 
 def from_table(counts: Array) -> Pair:
@@ -78,7 +78,7 @@ def from_table(counts: Array) -> Pair:
     excess = numerics.minus_product(*stop_gradient((counts, row_counts[..., :, None], columns[..., None, :])))
     excess = simplex.balanced(columns[..., None, :], excess)
     excess = simplex.balanced(rows[..., None, :], excess.mT).mT
-    return _from_difference(p, q, _log_ratio(log_p, log_q), -flat(excess) / total(row_counts))
+    return _from_difference(p, q, log_quotient(log_p, log_q), -flat(excess) / total(row_counts))
 
 
 def _from_difference(p: Array, q: Array, log_ratio: Array, difference: Array) -> Pair:
@@ -86,10 +86,6 @@ def _from_difference(p: Array, q: Array, log_ratio: Array, difference: Array) ->
     difference = jnp.where(close, difference, q - p)
     u = jnp.where(close, jnp.log1p(difference / p), log_ratio)
     return Pair(p, q, refined(q - p, difference), refined(log_ratio, u))
-
-
-def _log_ratio(log_p: Array, log_q: Array) -> Array:
-    return jnp.where(log_p == -jnp.inf, jnp.inf, log_q - log_p)
 
 
 def _difference(p: Array, q: Array, u: Array) -> Array:

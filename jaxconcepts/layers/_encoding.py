@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxconcepts._core import Array, ArrayLike, as_labels, check_count, compiled, nan_unless
+from jaxconcepts._core import Array, ArrayLike, as_labels, check_count, compiled, nan_unless, simplex
 
 
 @compiled("num_classes", "dtype")
@@ -21,5 +21,4 @@ def one_hot(labels: ArrayLike, num_classes: int, *, dtype: DTypeLike = float) ->
     labels, valid = as_labels("labels", labels, jnp.asarray(labels).shape, num_classes)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype must be a floating type, to hold NaN, got {jnp.dtype(dtype)}")
-    hits = labels[..., None] == jnp.expand_dims(jnp.arange(num_classes), range(labels.ndim))
-    return nan_unless(valid[..., None], hits.astype(dtype))
+    return nan_unless(valid[..., None], simplex.is_label(labels, num_classes).astype(dtype))

@@ -13,6 +13,7 @@ from jaxconcepts._core import (
     Shape,
     align,
     as_float,
+    axis_size,
     cast_like,
     check_count,
     check_flag,
@@ -158,7 +159,7 @@ def _real_entries(where: ArrayLike, shape: Shape) -> Array:
 
 def _count(x: Array, real: Array | None, axes: tuple[int, ...], axis_name: AxisName) -> Array:
     """How many values each feature has, on all devices together."""
-    size = psum(1, axis_name) * math.prod(x.shape[axis] for axis in axes)
+    size = axis_size(axis_name) * math.prod(x.shape[axis] for axis in axes)
     if size == 1:
         raise ValueError(
             f"x must hold more than one value per feature to train on, got shape {x.shape}; "

@@ -5,10 +5,19 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, ArrayLike, as_float, compiled, nan_unless, only_valid, same_shape
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    as_float,
+    compiled,
+    nan_unless,
+    not_negative,
+    only_valid,
+    same_shape,
+)
 from jaxconcepts._core.numerics import log, refined, sigmoid, softplus_both_ways, times
 from jaxconcepts.likelihoods._bernoulli import Bernoulli, bernoulli_kl
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, not_negative, stored
+from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import draw, poisson_counts, skewed_normal
 from jaxconcepts.likelihoods._stirling import least_poisson_nll, log_factorial, poisson_nll

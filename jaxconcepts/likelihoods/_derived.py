@@ -1,5 +1,6 @@
 """What the library needs of any likelihood, from whichever methods it has."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,20 @@ _PARTS = "since it may be given any part of a batch, it cannot hold an array wit
 
 def is_likelihood(node: Any) -> bool:
     return hasattr(node, "nll") and not isinstance(node, type)
+
+
+def has_unknown_dispersion(likelihood: Any) -> bool:
+    return getattr(likelihood, "unknown_dispersion", False)
+
+
+def fields_per_example(likelihood: Any, outputs_shape: Shape) -> dict[str, Array]:
+    """Its arrays with a row for each example, which must be cut into chunks along with the batch."""
+    return likelihood.per_example(outputs_shape) if hasattr(likelihood, "per_example") else {}
+
+
+def with_fields(likelihood: Any, fields: dict[str, Any]) -> Any:
+    """The likelihood with a chunk's part of `fields_per_example`."""
+    return dataclasses.replace(likelihood, **fields) if fields else likelihood
 
 
 def losses_of(likelihood: Any, outputs: Array, targets: PyTree) -> Array:

@@ -6,9 +6,18 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
-from jaxconcepts._core.numerics import kl_terms, log, refined, sigmoid, softplus, softplus_both_ways, times
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, not_negative, stored
+from jaxconcepts._core import Array, ArrayLike, as_float, compiled, not_negative, only_valid, same_shape
+from jaxconcepts._core.numerics import (
+    kl_terms,
+    log,
+    log_quotient,
+    refined,
+    sigmoid,
+    softplus,
+    softplus_both_ways,
+    times,
+)
+from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import poisson_counts, unit_gamma
 from jaxconcepts.likelihoods._stirling import (
@@ -52,8 +61,7 @@ class NegativeBinomial(Family):
     @compiled()
     def kl(self, outputs_p: ArrayLike, outputs_q: ArrayLike) -> Array:
         def terms(a: Array, b: Array, dispersion: Array) -> Array:
-            gap = jnp.where(a == -jnp.inf, jnp.inf, b - a)
-            return _kl(jnp.exp(a), a, b, gap, dispersion)
+            return _kl(jnp.exp(a), a, b, log_quotient(a, b), dispersion)
 
         a, b = same_shape(outputs_p=outputs_p, outputs_q=outputs_q)
         valid = jnp.isfinite(jnp.exp(a)) & jnp.isfinite(jnp.exp(b))

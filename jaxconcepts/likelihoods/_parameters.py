@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import Array, Shape, align, as_arrays, nan_unless, option, positive
+from jaxconcepts._core import Array, Shape, align, as_arrays, nan_unless, positive
 
 Check = Callable[..., tuple[Array, Array]]
 
@@ -44,10 +44,6 @@ class _Indexed(np.ndarray):
     """A pandas column as an array that keeps its index, so that a batch in another order is noticed."""
 
     index: Any = None
-
-
-def not_negative(name: str, value: Any, *, shape: Shape = ()) -> tuple[Array, Array]:
-    return option(name, value, "finite and at least 0", lambda x: (x >= 0) & (x < jnp.inf), shape=shape)
 
 
 def stored(name: str, value: Any, check: Check = positive) -> Any:

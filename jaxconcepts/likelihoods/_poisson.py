@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
-from jaxconcepts._core.numerics import kl_terms, refined, times
+from jaxconcepts._core.numerics import kl_terms, log_quotient, refined, times
 from jaxconcepts.likelihoods._parameters import Family
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import poisson_counts
@@ -67,5 +67,4 @@ def _nll(log_rate: Array, count: Array) -> Array:
 
 def _kl(log_rate_p: Array, log_rate_q: Array) -> Array:
     p, q = jnp.exp(log_rate_p), jnp.exp(log_rate_q)
-    u = jnp.where(log_rate_p == -jnp.inf, jnp.inf, log_rate_q - log_rate_p)
-    return kl_terms(p, q - p, u)
+    return kl_terms(p, q - p, log_quotient(log_rate_p, log_rate_q))

@@ -2,7 +2,15 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, only_valid, option, same_shape
+from jaxconcepts._core import (
+    Array,
+    ArrayLike,
+    compiled,
+    nan_unless,
+    not_negative,
+    only_valid,
+    same_shape,
+)
 from jaxconcepts._core.numerics import log, softplus_both_ways, times
 
 
@@ -60,13 +68,7 @@ def sigmoid_binary_cross_entropy(
         9.3576e-14
     """
     z, y = same_shape(logits=logits, targets=targets, scalars=True)
-    weight, allowed = option(
-        "positive_weight",
-        positive_weight,
-        "finite and at least 0",
-        lambda w: (w >= 0) & (w < jnp.inf),
-        shape=z.shape,
-    )
+    weight, allowed = not_negative("positive_weight", positive_weight, shape=z.shape)
 
     def loss(z: Array, y: Array) -> Array:
         above, below = softplus_both_ways(z)

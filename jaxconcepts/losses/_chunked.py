@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxconcepts._core import Array, PyTree, is_none, over_chunks
+from jaxconcepts._core import Array, PyTree, completed, only_flagged, over_chunks, restricted
 from jaxconcepts._core.numerics import drop_unweighted
 
 
@@ -48,7 +48,7 @@ def _weighted_sum_jvp(
 ) -> tuple[Array, Array]:
     wanted = _moving(tangents)
     value, slopes = _sealed(functools.partial(_sweep, row_losses, chunk_size, wanted))(*primals)
-    pairs = zip(jax.tree.leaves(slopes), jax.tree.leaves(_keep(wanted, tangents)), strict=True)
+    pairs = zip(jax.tree.leaves(slopes), jax.tree.leaves(only_flagged(wanted, tangents)), strict=True)
     products = (jnp.sum(slope.astype(value.dtype) * tangent.astype(value.dtype)) for slope, tangent in pairs)
     return value, sum(products, jnp.zeros_like(value))
 
@@ -73,7 +73,9 @@ def _each_loss_jvp(
             change += jnp.sum(slope.astype(losses.dtype) * tangent.astype(losses.dtype), axis=1)
     if any(jax.tree.leaves(shared_moves)):
         # Widened here, a half-precision kernel's gradient is summed over the chunks in float32.
-        moves = jax.tree.map(lambda tangent: tangent.astype(losses.dtype), _keep(shared_moves, tangents[1]))
+        moves = jax.tree.map(
+            lambda tangent: tangent.astype(losses.dtype), only_flagged(shared_moves, tangents[1])
+        )
         change += over_chunks(
             lambda chunk, _: (None, _changes(row_losses, chunk, primals[1], moves)), primals[0], chunk_size
         )[1]
@@ -107,7 +109,7 @@ def _sweep(
             feature_slopes.append(_product("nc,dc->nd", slope, kernel, weights).astype(x.dtype))
             kernel_slopes.append(_product("dn,nc->dc", _laid_out(x.T), slope, weights))
         own = Rows(tuple(feature_slopes), chunk.labels, losses), Shared(tuple(kernel_slopes), extra_slopes)
-        row_slopes, shared_slopes = _keep(wanted, own)  # The compiler drops the others.
+        row_slopes, shared_slopes = only_flagged(wanted, own)  # The compiler drops the others.
         return (jnp.sum(weights * losses), shared_slopes), row_slopes
 
     (value, shared_slopes), row_slopes = over_chunks(of_chunk, rows, chunk_size)
@@ -127,14 +129,10 @@ def _changes(row_losses: RowLosses, rows: Rows, shared: Shared, moves: Shared) -
             change += jnp.sum(x.T.astype(change.dtype) * pulled.astype(change.dtype), axis=0)
 
     def of_extra(moved: PyTree) -> Array:
-        extra = jax.tree.map(lambda a, b: b if a is None else a, moved, shared.extra, is_leaf=is_none)
-        return row_losses(logits, rows.labels, extra)
+        return row_losses(logits, rows.labels, completed(moved, shared.extra))
 
     if jax.tree.leaves(moves.extra):
-        start = jax.tree.map(
-            lambda a, b: None if a is None else b, moves.extra, shared.extra, is_leaf=is_none
-        )
-        change += jax.jvp(of_extra, (start,), (moves.extra,))[1]
+        change += jax.jvp(of_extra, (restricted(shared.extra, moves.extra),), (moves.extra,))[1]
     return change
 
 
@@ -158,7 +156,3 @@ def _moving(tangents: PyTree) -> PyTree:
 
 def _nothing(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda _: False, tree)
-
-
-def _keep(wanted: PyTree, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda keep, leaf: leaf if keep else None, wanted, tree)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, simplex
+from jaxconcepts._core import Array, explicit_mesh, simplex
 from jaxconcepts._core.numerics import finite_part
 
 
@@ -43,7 +43,7 @@ def smoothing_cost(logits: Array, labels: Array) -> Array:
 @smoothing_cost.defjvp
 def _smoothing_cost_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
     logits, labels = primals
-    slope = jnp.where(logits == -jnp.inf, 0, _is_label(logits, labels) - uniform(logits))
+    slope = jnp.where(logits == -jnp.inf, 0, simplex.is_label(labels, logits.shape[-1]) - uniform(logits))
     return smoothing_cost(logits, labels), jnp.sum(slope * tangents[0], axis=-1)
 
 
@@ -60,13 +60,13 @@ def _count(kept: Array, dtype: Any) -> Array:
 def pick(x: Array, labels: Array) -> Array:
     """Each row's entry at its label, with a last axis of length 1."""
     if _has_explicit_sharding(x, labels):
-        return simplex.total(jnp.where(_is_label(x, labels), x, 0))
+        return simplex.total(jnp.where(simplex.is_label(labels, x.shape[-1]), x, 0))
     return _by_row(lambda row, label: row[label], x, labels)[..., None]
 
 
 def _put(x: Array, labels: Array, values: Array) -> Array:
     if _has_explicit_sharding(x, labels):
-        return jnp.where(_is_label(x, labels), values, x)
+        return jnp.where(simplex.is_label(labels, x.shape[-1]), values, x)
     return _by_row(lambda row, label, value: row.at[label].set(value), x, labels, values[..., 0])
 
 
@@ -79,8 +79,4 @@ def _by_row(function: Callable[..., Array], x: Array, *scalars: Array) -> Array:
 
 def _has_explicit_sharding(*arrays: Array) -> bool:
     """Indexing is faster than a mask, but JAX cannot infer its sharding along Explicit axes."""
-    return any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays)
-
-
-def _is_label(x: Array, labels: Array) -> Array:
-    return labels[..., None] == jnp.expand_dims(jnp.arange(x.shape[-1]), tuple(range(labels.ndim)))
+    return explicit_mesh(arrays) is not None

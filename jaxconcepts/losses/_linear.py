@@ -1,6 +1,5 @@
 """Losses of a linear last layer whose logits are too many to hold."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +19,9 @@ from jaxconcepts._core import (
     fraction,
     is_number,
     nan_unless,
+    not_negative,
     numerics,
     on_cpu,
-    option,
     positive,
     varying_like,
     with_auto_axes,
@@ -121,9 +120,7 @@ class LinearLosses(NamedTuple):
         if soft_cap is not None:
             options["cap"] = positive("soft_cap", soft_cap)
         if not is_number(z_loss, 0):
-            options["z"] = option(
-                "z_loss", z_loss, "finite and at least 0", lambda z: (z >= 0) & (z < math.inf)
-            )
+            options["z"] = not_negative("z_loss", z_loss)
         extra = {name: value for name, (value, _) in options.items()}
         extra |= {} if bias is None else {"bias": as_float("bias", bias)}
         self = cls.of(_cross_entropies, {"": (features, kernel)}, extra, chunk_size)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, option, same_shape
-from jaxconcepts._core.numerics import finite_part
+from jaxconcepts._core.numerics import finite_part, magnitude
 
 
 @compiled()
@@ -27,7 +27,7 @@ def absolute_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
         >>> print(jc.losses.absolute_error([1.0, 2.0], [1.0, 5.0]))
         [0. 3.]
     """
-    return _of_residual(_magnitude, predictions, targets)
+    return _of_residual(magnitude, predictions, targets)
 
 
 @compiled("delta")
@@ -47,10 +47,6 @@ def huber(predictions: ArrayLike, targets: ArrayLike, delta: ArrayLike = 1.0) ->
         return slope * (residual - slope / 2)
 
     return nan_unless(allowed, _of_residual(loss, predictions, targets))
-
-
-def _magnitude(x: Array) -> Array:
-    return jnp.sign(x) * x
 
 
 def _of_residual(loss: Callable[[Array], Array], predictions: ArrayLike, targets: ArrayLike) -> Array:

@@ -8,8 +8,6 @@ from jaxconcepts.matrices._factors import Factors as Factors
 from jaxconcepts.matrices._factors import add_factors as add_factors
 from jaxconcepts.matrices._factors import blockwise as blockwise
 from jaxconcepts.matrices._factors import diagonal_of as diagonal_of
-from jaxconcepts.matrices._factors import each_block as each_block
-from jaxconcepts.matrices._factors import eigh as eigh
 from jaxconcepts.matrices._factors import eigh_all as eigh_all
 from jaxconcepts.matrices._factors import is_factors as is_factors
 from jaxconcepts.matrices._hessian import hessian
@@ -26,9 +24,9 @@ from jaxconcepts.matrices._operator import Operator
 from jaxconcepts.matrices._protocol import Matrix, StoredMatrix
 from jaxconcepts.matrices._solve import conjugate_gradients as conjugate_gradients
 from jaxconcepts.matrices._solve import solve_or_nan as solve_or_nan
-from jaxconcepts.matrices._vectors import as_vector as as_vector
 from jaxconcepts.matrices._vectors import check_dense_size as check_dense_size
 from jaxconcepts.matrices._vectors import counted as counted
+from jaxconcepts.matrices._vectors import decomposed as decomposed
 from jaxconcepts.matrices._vectors import dense_of as dense_of
 from jaxconcepts.matrices._vectors import mask_of as mask_of
 from jaxconcepts.matrices._vectors import template_of as template_of

@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 from matfree import decomp
 
 from jaxconcepts._core import Array, PyTree, check_count, in_range, nan_where, precise
+from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.matrices._protocol import Matrix
 from jaxconcepts.matrices._vectors import template_of
 
@@ -101,8 +102,7 @@ def _top_ritz_pair(matvec: Callable[[Array], Array], start: Array) -> tuple[Arra
     steps = min(_LANCZOS_STEPS, start.size)
     start = start / jnp.linalg.norm(start)
     # Lanczos squares its vectors, which a very confident model's tiny curvature would not survive.
-    scale = jnp.max(jnp.abs(matvec(start)))
-    scale = jnp.where(scale == 0, 1, scale)
+    scale = nonzero(jnp.max(jnp.abs(matvec(start))))
     lanczos = decomp.tridiag_sym(steps, materialize=False, custom_vjp=False)
     basis, (diagonal, couplings), remainder, _ = lanczos(lambda x: matvec(x) / scale, start)
 

@@ -32,8 +32,8 @@ class Factors(NamedTuple):
         if len(self.terms) == 1:
             return lefts[0], rights[0]
         left_traces, right_traces = ([diagonal_of(f).sum(-1) for f in side] for side in (lefts, rights))
-        total = sum(a * b for a, b in zip(left_traces, right_traces, strict=True))
-        shares = [trace / jnp.where(total == 0, 1, total) for trace in right_traces]
+        total = functools.reduce(jnp.add, map(jnp.multiply, left_traces, right_traces))
+        shares = [trace / nonzero(total) for trace in right_traces]
         return _combination(shares, lefts), _combination(left_traces, rights)
 
 

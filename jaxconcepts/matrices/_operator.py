@@ -91,8 +91,8 @@ class Operator(NamedTuple):
 
     def template(self) -> PyTree:
         """Zeros shaped like the parameters."""
-        types: list[Any] = [variable.aval for variable in self.products[0].jaxpr.outvars]
-        return self.products[0].results.filled([jnp.zeros(aval.shape, aval.dtype) for aval in types])
+        product = self.products[0]
+        return product.results.filled([jnp.zeros(aval.shape, aval.dtype) for aval in product.types])
 
     def merged(self, other: "Operator") -> "Operator":
         check_like("b's params", jax.eval_shape(other.template), "a", jax.eval_shape(self.template))

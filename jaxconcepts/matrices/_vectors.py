@@ -17,6 +17,7 @@ from jaxconcepts._core import (
     in_range,
     is_none,
     precise,
+    restricted,
     with_split_results,
 )
 
@@ -38,6 +39,11 @@ def template_of(matrix: Any) -> PyTree:
     return jax.eval_shape(lambda: as_float_tree("matrix", source()))
 
 
+def decomposed(matrix: Any) -> Any:
+    """The matrix in its eigenbasis if it has a method for that, so that later calls need not decompose it."""
+    return matrix.decomposed() if hasattr(matrix, "decomposed") else matrix
+
+
 def mask_of(matrix: Any, params: PyTree) -> PyTree:
     """The `mask=` that the matrix was made with, if it is one of these parameters."""
     template = template_of(matrix)
@@ -48,9 +54,7 @@ def mask_of(matrix: Any, params: PyTree) -> PyTree:
 def counted(tree: PyTree, template: PyTree) -> PyTree:
     """`tree` without the leaves that a mask has frozen, if it still has them. A misfit stays as it is."""
     try:
-        return jax.tree.map(
-            lambda like, leaf: None if like is None else leaf, template, tree, is_leaf=is_none
-        )
+        return restricted(tree, template)
     except ValueError:
         return tree
 

@@ -3,8 +3,6 @@
 from jaxconcepts.risk._linear import linear_cross_entropy, linear_kl
 from jaxconcepts.risk._means import MonteCarloEstimate, empirical, expected, structural
 from jaxconcepts.risk._nll import nll
-from jaxconcepts.risk._nll import safe_inputs as safe_inputs
-from jaxconcepts.risk._terms import Head as Head
 from jaxconcepts.risk._terms import Term as Term
 from jaxconcepts.risk._terms import Totals as Totals
 from jaxconcepts.risk._terms import by_term as by_term

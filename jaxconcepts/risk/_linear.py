@@ -14,8 +14,9 @@ from jaxconcepts._core import (
     positive,
     psum,
 )
+from jaxconcepts._core.numerics import spread_nan
 from jaxconcepts.losses import LinearLosses
-from jaxconcepts.risk._weights import divisor, spread_nan
+from jaxconcepts.risk._means import divisor
 
 
 @compiled("label_smoothing", "soft_cap", "z_loss", "chunk_size", "axis_name")

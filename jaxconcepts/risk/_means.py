@@ -19,8 +19,7 @@ from jaxconcepts._core import (
     option,
     psum,
 )
-from jaxconcepts._core.numerics import drop_unweighted
-from jaxconcepts.risk._weights import divisor, spread_nan
+from jaxconcepts._core.numerics import drop_unweighted, nonzero, spread_nan
 
 
 @compiled("axis_name")
@@ -102,3 +101,8 @@ def expected(
     if losses.ndim != 1:
         raise ValueError(f"loss_fn must return a scalar for one sample, got shape {losses.shape[1:]}")
     return MonteCarloEstimate(spread_nan(jnp.mean(losses)), jnp.std(losses, ddof=1) / num_samples**0.5)
+
+
+def divisor(weights: Array, axis_name: AxisName) -> Array:
+    """`Σ w` over all devices, or 1 in place of 0, so that no weight at all gives a risk of 0."""
+    return nonzero(psum(jnp.sum(weights), axis_name))

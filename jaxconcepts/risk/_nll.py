@@ -1,11 +1,10 @@
 """The objective of a model with a likelihood."""
 
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree, align, compiled
+from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree, align, compiled, is_floating
 from jaxconcepts._network import TracedModel
 from jaxconcepts.likelihoods import Likelihood, losses_of
 from jaxconcepts.risk._means import empirical
@@ -41,12 +40,12 @@ def nll(
     return empirical(jnp.stack(risks), jnp.stack(weights))
 
 
-def safe_inputs(term: Term, params: PyTree, axis_name: AxisName = None) -> PyTree:
+def _safe_inputs(term: Term, params: PyTree, axis_name: AxisName) -> PyTree:
     """The term's inputs, with padding replaced wherever that changes no other example's outputs."""
     if (live := term.live()) is None:
         return term.inputs
     given, treedef = jax.tree.flatten(params)
-    floats = {index: leaf for index, leaf in enumerate(given) if _is_floating(leaf)}
+    floats = {index: leaf for index, leaf in enumerate(given) if is_floating(leaf)}
 
     def function(leaves: list[Array], inputs: PyTree) -> tuple[Array, ...]:
         own = dict(zip(floats, leaves, strict=True))
@@ -68,11 +67,7 @@ def _of_term(term: Term, params: PyTree, axis_name: AxisName) -> tuple[Array, Ar
             outputs = jnp.where(align(weights != 0, outputs.ndim), outputs, jax.lax.stop_gradient(outputs))
         return empirical(losses_of(head.likelihood, outputs, head.targets), head.weights, axis_name=axis_name)
 
-    outputs = term.model(params, safe_inputs(term, params, axis_name))
+    outputs = term.model(params, _safe_inputs(term, params, axis_name))
     weights = term.weights([each.shape for each in outputs])
     first, *others = map(of_head, term.heads, outputs, weights)
     return sum(others, first), Totals.of(weights, axis_name).weight
-
-
-def _is_floating(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxconcepts._core import Array, PyTree, as_data, check_count, compiled, count_examples
+from jaxconcepts._core import Array, PyTree, as_data, check_count, compiled, count_examples, is_none
 from jaxconcepts.train._result import Position
 
 BatchSize: TypeAlias = int | dict[Any, int | None] | None
@@ -107,7 +107,7 @@ class Dataset(NamedTuple):
         def call(batch_size: int | None, *args: Any) -> Any:
             return None if batch_size is None else function(batch_size, *args)
 
-        return jax.tree.map(call, self.batch_size, self.data, *rest, is_leaf=lambda node: node is None)
+        return jax.tree.map(call, self.batch_size, self.data, *rest, is_leaf=is_none)
 
 
 def as_numbers(data: PyTree) -> PyTree:

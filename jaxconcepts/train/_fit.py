@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -22,6 +21,7 @@ from jaxconcepts._core import (
     check_flag,
     check_like,
     in_range,
+    is_floating,
     is_transformed,
     progress_bar,
 )
@@ -162,7 +162,7 @@ def _start(
     """The first point and, on resuming, the optimizer's state."""
     params = as_arrays(params)
     jax.eval_shape(lambda: as_float_tree("params", params))
-    params = firm(jax.tree.map(lambda leaf: leaf if _is_floating(leaf) else leaf * 1.0, params))
+    params = firm(jax.tree.map(lambda leaf: leaf if is_floating(leaf) else leaf * 1.0, params))
     zero = np.zeros((), np.int32)
     counts = jax.tree.map(lambda _: zero, batch_size) if isinstance(batch_size, dict) else zero
     if resume is None:
@@ -178,10 +178,6 @@ def _start(
     expected = jax.eval_shape(lambda params: task.init(params), params)
     check_like("resume.opt_state", opt_state, "this optimizer's state", expected)
     return firm((point, opt_state))
-
-
-def _is_floating(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _drive(loop: Loop, progress: bool, callback: Callable[[FitResult], Any] | None, every: int) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxconcepts._core import Array, PyTree, is_transformed, pinned
+from jaxconcepts._core import Array, PyTree, align, is_transformed, pinned
 from jaxconcepts.train._batches import Dataset
 from jaxconcepts.train._placement import mesh_of, renew, replicated
 from jaxconcepts.train._programs import conclude, one_step, stretch
@@ -102,7 +102,7 @@ class Loop:
         def padded(rows: Any) -> Any:
             rows = rows[:length].astype(dtype)
             rows = xp.concatenate([rows, xp.zeros((length - len(rows), *rows.shape[1:]), dtype)])
-            return xp.where(xp.arange(length).reshape(-1, *[1] * (rows.ndim - 1)) < steps, rows, np.nan)
+            return xp.where(align(xp.arange(length), rows.ndim) < steps, rows, np.nan)
 
         return jax.tree.map(padded, self.records[0])
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, PyTree, freeze, with_auto_axes
+from jaxconcepts._core import Array, PyTree, explicit_mesh, with_auto_axes
 from jaxconcepts.train._batches import Dataset
 from jaxconcepts.train._step import (
     BAD_GRADIENT,
@@ -19,7 +19,6 @@ from jaxconcepts.train._step import (
     Point,
     Run,
     Stepper,
-    select,
 )
 from jaxconcepts.train._streams import StackedBatches
 from jaxconcepts.train._task import Task
@@ -40,8 +39,7 @@ def _on_the_mesh(function: Callable[..., R]) -> Callable[..., R]:
 
     @functools.wraps(function)
     def wrapper(**arguments: Any) -> R:
-        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(freeze(arguments))]
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        mesh = explicit_mesh(arguments)
         if mesh is None or not jax.sharding.get_abstract_mesh().empty:
             return function(**arguments)
         with jax.sharding.use_abstract_mesh(mesh):
@@ -165,7 +163,7 @@ def conclude(
 
     lost = only_if(run.status == BAD_LOSS, are_parameters_lost)
     bad_batch = only_if((run.status == BAD_LOSS) | (run.status == BAD_GRADIENT), is_batch_bad)
-    return select((run.status >= REACHED) & ~lost, failed, older), bad_batch
+    return optax.tree.where((run.status >= REACHED) & ~lost, failed, older), bad_batch
 
 
 def _constrained(run: Run, shardings: Run | None) -> Run:

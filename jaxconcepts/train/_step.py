@@ -62,7 +62,7 @@ class Stepper:
         if target_loss is not None:
             status = _unless(~(loss <= target_loss), REACHED, status)
         moved = _keep_types("model_state", model_state, point.model_state), position
-        rest = select(status == RUNNING, moved, spare[1:])
+        rest = optax.tree.where(status == RUNNING, moved, spare[1:])
 
         # After a finite loss the previous parameters are not needed. With branches rather than `where`, XLA
         # writes the gradient and then the new parameters over them, and updates the state in place.
@@ -98,10 +98,6 @@ class Stepper:
             return None
         key = stream_key(key_data, 1, step)
         return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
-
-
-def select(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
 def _unless(fine: Array, fault: int, status: Array) -> Array:

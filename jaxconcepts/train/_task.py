@@ -9,7 +9,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, AxisName, PyTree, as_float, as_float_tree, freeze, jaxprs, psum, thaw
+from jaxconcepts._core import (
+    Array,
+    AxisName,
+    PyTree,
+    as_float,
+    as_float_tree,
+    axis_size,
+    freeze,
+    jaxprs,
+    psum,
+    thaw,
+)
 
 
 class Task(NamedTuple):
@@ -126,7 +137,7 @@ def _mean_over_devices(record: tuple[Array, PyTree], batch: PyTree, axis_name: A
         weights = []
     weight = jnp.sum(as_float("weights", weights[0] if weights else 1))
     total = psum(weight, axis_name)
-    share = jnp.where(total == 0, 1 / psum(1, axis_name), weight / total)
+    share = jnp.where(total == 0, 1 / axis_size(axis_name), weight / total)
     return psum(jax.tree.map(lambda leaf: share.astype(leaf.dtype) * leaf, record), axis_name)
 
 

@@ -36,6 +36,7 @@ from jaxconcepts.matrices import (
     INDEPENDENT_LABELS,
     StoredMatrix,
     counted,
+    decomposed,
     mask_of,
     template_of,
     total_count,
@@ -167,7 +168,7 @@ def _prior(matrix: Any, params: PyTree, precision: Any) -> tuple[PyTree, Array, 
         return leaf if like is None else cast_like(as_float_tree("params", leaf), leaf)
 
     params = jax.tree.map(as_floats, template_of(matrix), params, is_leaf=is_none)
-    spectral = matrix.decomposed() if hasattr(matrix, "decomposed") else matrix
+    spectral = decomposed(matrix)
     if precision is None:
         precision = best_precision(curvatures_of(spectral), squared_norm(matrix, params))
     precision, allowed = positive("prior_precision", precision)
@@ -205,8 +206,7 @@ def _predict(posterior: Laplace, model: Model, inputs: PyTree) -> tuple[PyTree, 
         traced, structure = traced_outputs(model, *posterior[:2], inputs)
         traced = compared(traced)
         mean, variance, lost = distribution_of(posterior, traced).moments()
-        interacts = jnp.array(False) if traced.interacts is None else traced.interacts
-        return structure.unflatten(mean), structure.unflatten(variance), interacts, lost
+        return structure.unflatten(mean), structure.unflatten(variance), traced.interacts, lost
 
     return with_auto_axes(run, posterior, model, inputs)
 

@@ -23,7 +23,7 @@ from jaxconcepts._network import (
 )
 from jaxconcepts.fisher.estimators import formed_entries, unit_vectors
 from jaxconcepts.gradients import inverse_of
-from jaxconcepts.matrices import mask_of
+from jaxconcepts.matrices import decomposed, mask_of
 
 MAX_ERROR = 0.1
 """A variance that rounding may have moved by more than this share is refused."""
@@ -54,8 +54,8 @@ class OutputDistribution:
 
     def __init__(self, model: TracedModel, matrix: Any, count: Array, precision: Array) -> None:
         self._model, self._count, self._damping = model, count, precision / count
-        self._matrix = matrix.decomposed() if hasattr(matrix, "decomposed") else matrix
-        self._width = sum(map(math.prod, model.shapes))
+        self._matrix = decomposed(matrix)
+        self._width = model.num_outputs
         self._seeds = Seeds(self._width, lambda _, outputs, index: unit_vectors(outputs, index))
 
     def moments(self) -> tuple[Outputs, Outputs, Array]:
@@ -82,10 +82,8 @@ class OutputDistribution:
         network = self._model.single if self._model.independent else None
         if network is None or self._width > _MAX_PASSES:
             return self._by_parameters(key, function, data)
-        formed = sum(
-            math.prod(shape) for index, shape in enumerate(network.shapes) if index not in network.layers
-        )
-        formed += inverse.more_entries + sum(map(formed_entries, network.layers.values()))
+        formed = network.entries_outside_layers + inverse.more_entries
+        formed += sum(map(formed_entries, network.layers.values()))
         if self._width * (formed + network.search.backward_entries) > 4 * chunk_entries():
             return self._by_parameters(key, function, data)
         pairs = _PAIRS_FOR_FEW_OUTPUTS if self._width <= 32 else _PAIRS

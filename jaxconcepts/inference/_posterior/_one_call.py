@@ -47,15 +47,17 @@ from jaxconcepts.likelihoods import (
     Gaussian,
     Likelihood,
     has_exact_fisher,
+    has_unknown_dispersion,
     is_likelihood,
 )
+from jaxconcepts.matrices import decomposed
 
 MAX_AUTO_DENSE = 2048
 """Up to here, decomposing a dense matrix takes about a second."""
 MAX_AUTO_EXACT = 32
 """With more outputs than this an example, a Kronecker or diagonal matrix is probed."""
 
-_STRUCTURES = "auto", "dense", "low_rank", "diagonal", "kfac", "ekfac"
+_STRUCTURES = "auto", *(name for name in fisher.STRUCTURES if name != "operator")
 _DECADE = math.log(10)
 _NEEDS_VALIDATION = (
     "validation must be given for this classifier, got None: it makes too few mistakes on its own data for "
@@ -167,10 +169,10 @@ class _Setup:
 
     def fitted(self, precision: Array | None) -> Laplace:
         """The posterior whose noise, and prior unless it is given, maximise the evidence."""
-        unknown = sum(map(_is_open, self._likelihoods))
+        unknown = sum(map(has_unknown_dispersion, self._likelihoods))
         if not unknown:
             return self._with_prior(self._unit_matrix, precision, [])
-        if len(self._likelihoods) == 1 and isinstance(self._likelihoods[0], Gaussian):
+        if self._is_one_gaussian:
             variance, precision = best_noise(*self._spectrum, *self._residuals, precision)
             return self._with_prior(_scaled(self._unit_matrix, 1 / variance), precision, [variance])
 
@@ -199,7 +201,7 @@ class _Setup:
 
         def score(log_precision: Array) -> Array:
             trial, own = start._replace(prior_precision=jnp.exp(log_precision)), dispersions
-            if len(self._likelihoods) == 1 and isinstance(self._likelihoods[0], Gaussian):
+            if self._is_one_gaussian:
                 trial = self.fitted(trial.prior_precision)
                 own = jax.tree.leaves(trial.dispersion)
             likelihood = self._likelihood(own)
@@ -225,13 +227,20 @@ class _Setup:
     def _likelihoods(self) -> list[Any]:
         return jax.tree.leaves(self.likelihood, is_leaf=is_likelihood)
 
+    @property
+    def _is_one_gaussian(self) -> bool:
+        """Then the matrix is inversely proportional to the variance, and serves for any."""
+        return len(self._likelihoods) == 1 and isinstance(self._likelihoods[0], Gaussian)
+
     def _by_likelihood(
         self, dispersions: Sequence[Array], known: Callable[..., Any], unknown: Callable[..., Any]
     ) -> PyTree:
         remaining = iter(dispersions)
 
         def of(own: Any) -> Any:
-            return unknown(own, next(remaining)) if _is_open(own) and dispersions else known(own)
+            return (
+                unknown(own, next(remaining)) if has_unknown_dispersion(own) and dispersions else known(own)
+            )
 
         return jax.tree.map(of, self.likelihood, is_leaf=is_likelihood)
 
@@ -243,7 +252,7 @@ class _Setup:
     def _matrix(self, dispersions: Sequence[Array]) -> Any:
         arguments = self.model, self._likelihood(dispersions), self.params, self.batches
         matrix = fisher.accumulate(self.structure, *arguments, pool_heads=True, **self.options)
-        return matrix.decomposed() if hasattr(matrix, "decomposed") else matrix
+        return decomposed(matrix)
 
     def _total(self, statistic: Callable[..., PyTree], dispersions: Sequence[Array]) -> PyTree:
         arguments = self.model, self._likelihood(dispersions), self.params
@@ -259,7 +268,7 @@ class _Setup:
 
     @functools.cached_property
     def _unit_matrix(self) -> Any:
-        return self._matrix([1.0] * sum(map(_is_open, self._likelihoods)))  # type: ignore[list-item]
+        return self._matrix([1.0] * sum(map(has_unknown_dispersion, self._likelihoods)))  # type: ignore[list-item]
 
     @functools.cached_property
     def _spectrum(self) -> tuple[Array, Array]:
@@ -268,10 +277,6 @@ class _Setup:
     @functools.cached_property
     def _residuals(self) -> tuple[Array, Array]:
         return self._total(_scores.residual_squares, [])
-
-
-def _is_open(likelihood: Any) -> bool:
-    return getattr(likelihood, "unknown_dispersion", False)
 
 
 @compiled()
@@ -285,7 +290,7 @@ def _sizes(model: Any, likelihood: Any, params: PyTree, batch: Batch, mask: Any)
 
     def sizes(*arguments: Any) -> PyTree:
         problem = Problem.of(*arguments, directions=Exact(), mask=mask)  # type: ignore[misc]
-        outputs = max(sum(map(math.prod, term.model.shapes)) for term in problem.terms)
+        outputs = max(term.model.num_outputs for term in problem.terms)
         return freeze((optax.tree.size(problem.leaves), outputs))
 
     return thaw(with_auto_axes(sizes, model, likelihood, params, batch))

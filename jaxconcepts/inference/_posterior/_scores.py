@@ -34,9 +34,11 @@ def _summed(statistic: Callable[[HeadPart], PyTree]) -> Callable[..., PyTree]:
     return total
 
 
-@_summed
-def log_likelihood(head: HeadPart) -> Array:
+def _log_likelihoods(head: HeadPart) -> Array:
     return -losses_of(head.likelihood, head.outputs, head.observations.targets)
+
+
+log_likelihood = _summed(_log_likelihoods)
 
 
 @_summed
@@ -70,10 +72,7 @@ def log_predictive(posterior: Laplace, key: Array, model: Any, likelihood: Any, 
 
     def of_term(posterior: Laplace, key: Array, term: TracedTerm) -> Array:
         def log_likelihoods(outputs: Outputs, observations: PyTree) -> list[Array]:
-            return [
-                -losses_of(h.likelihood, h.outputs, h.observations.targets)
-                for h in _heads(term, observations, outputs)
-            ]
+            return list(map(_log_likelihoods, _heads(term, observations, outputs)))
 
         def widened(head: HeadPart, variance: Array) -> Array:
             noise = 1 / head.likelihood.fisher_matvec(head.outputs, jnp.ones_like(variance))
@@ -108,4 +107,4 @@ def _heads(term: TracedTerm, observations: Sequence[Any], outputs: Outputs) -> l
 
 
 def _weighted_sum(head: HeadPart, values: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.sum(weighted(head.observations.weights, leaf)), values)
+    return jax.tree.map(lambda leaf: jnp.sum(head.weighted(leaf)), values)
