@@ -39,6 +39,7 @@ from jaxconcepts._core._chunks import (
     sum_over_steps,
 )
 from jaxconcepts._core._compile import compiled, is_tracing, is_transformed, pinned, precise
+from jaxconcepts._core._fingerprints import same_constant
 from jaxconcepts._core._inputs import (
     as_arrays,
     as_batch,
@@ -150,6 +151,7 @@ __all__ = [
     "refuse_if",
     "replace_padding",
     "restricted",
+    "same_constant",
     "same_shape",
     "shapes_of",
     "simplex",

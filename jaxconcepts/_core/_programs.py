@@ -16,16 +16,10 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import set_current_trace, take_current_trace
 
+from jaxconcepts._core._fingerprints import fingerprint, same_constant
 from jaxconcepts._core._static import Skeleton, Static, partition
 from jaxconcepts._core._types import PyTree
-from jaxconcepts._core.jaxprs import (
-    Traced,
-    fingerprint,
-    interpret,
-    same_constant,
-    trace_abstract,
-    trace_types,
-)
+from jaxconcepts._core.jaxprs import Traced, interpret, trace_abstract, trace_types
 
 MAX_PROGRAMS = 32
 """A training loop's program takes some 230 memory maps, and Linux allows a process 65,530."""

@@ -1,19 +1,13 @@
-"""Reading, running and comparing traced programs, in every supported release of JAX."""
+"""Tracing functions, and reading and running their traces, in every supported release of JAX."""
 
 import dataclasses
-import hashlib
-import os
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
-from jaxconcepts._core._inputs import is_concrete, is_key
-from jaxconcepts._core._static import Skeleton, Static, partition
+from jaxconcepts._core._static import Skeleton, partition
 from jaxconcepts._core._types import PyTree
 
 Rule: TypeAlias = Callable[[int, JaxprEqn, list[Any]], Sequence[Any]]
@@ -22,8 +16,6 @@ Rule: TypeAlias = Callable[[int, JaxprEqn, list[Any]], Sequence[Any]]
 CUSTOM_RULES = {primitives.custom_jvp_call_p, primitives.custom_vjp_call_p}
 
 _KERNELS = "scatter", "pallas_call"  # Their bodies work on pieces, and do not show the sizes.
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_fingerprints: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
@@ -33,7 +25,7 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
 
 def checkpoint_options(eqn: JaxprEqn) -> dict[str, Any] | None:
     """The keywords of `jax.checkpoint` if the equation is a call of it, with `jax_remat3` or without."""
-    params = _unboxed(eqn)
+    params = parameters_of(eqn)
     if eqn.primitive is not primitives.remat_p and params is eqn.params:
         return None
     return {"policy": params["policy"], "prevent_cse": params.get("prevent_cse", True) is not False}
@@ -46,7 +38,7 @@ def is_call(eqn: JaxprEqn) -> bool:
 
 def bodies(eqn: JaxprEqn) -> list[tuple[Jaxpr, list[Any]]]:
     """The jaxprs that the equation holds, each with its constants."""
-    values = (value if isinstance(value, tuple) else (value,) for value in _unboxed(eqn).values())
+    values = (value if isinstance(value, tuple) else (value,) for value in parameters_of(eqn).values())
     return [opened(item) for items in values for item in items if isinstance(item, Jaxpr | ClosedJaxpr)]
 
 
@@ -61,7 +53,7 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return unstacked(eqn.invars, jaxpr.invars) - carries, carries
 
 
-def _unboxed(eqn: JaxprEqn) -> dict[str, Any]:
+def parameters_of(eqn: JaxprEqn) -> dict[str, Any]:
     """The equation's parameters. Under `jax_remat3` a checkpoint keeps them in an object of its own."""
     boxes = [value for value in eqn.params.values() if type(value).__name__ == "RematTraced"]
     return boxes[0].params if boxes else eqn.params
@@ -180,72 +172,3 @@ def _inlining(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     if _hides_constants(eqn):
         return interpret(*opened(eqn.params["jaxpr"]), operands, _inlining)
     return bind(eqn, operands)
-
-
-def same_constant(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    return np.shape(a) == np.shape(b) and is_concrete(a) and is_concrete(b) and _value(a) == _value(b)
-
-
-def fingerprint(jaxpr: Jaxpr, *, rules: bool = True) -> Hashable:
-    """Equal for two jaxprs only if they compute the same of their constants and arguments.
-
-    With `rules`, the derivatives that users have defined for parts of them are the same too.
-    """
-    if rules and (known := _fingerprints.get(jaxpr)) is not None:
-        return known
-    numbers = {variable: number for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-
-    def read(variables: Sequence[Any]) -> Hashable:
-        return tuple((v.aval, _value(v.val)) if isinstance(v, Literal) else numbers[v] for v in variables)
-
-    parts: list[Hashable] = [tuple(variable.aval for variable in numbers)]
-    for eqn in jaxpr.eqns:
-        parts.append((eqn.primitive, read(eqn.invars), _parameters(eqn, rules)))
-        for variable in eqn.outvars:
-            numbers[variable] = len(numbers)
-    result = (*parts, read(jaxpr.outvars))
-    if rules:
-        _fingerprints[jaxpr] = result
-    return result
-
-
-def _parameters(eqn: JaxprEqn, rules: bool) -> Hashable:
-    def key(value: Any) -> Hashable:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            jaxpr, consts = opened(value)
-            return fingerprint(jaxpr, rules=rules), tuple(map(_value, consts))
-        return tuple(map(key, value)) if isinstance(value, tuple | list) else Static(value)
-
-    if eqn.primitive not in CUSTOM_RULES:
-        return tuple((name, key(value)) for name, value in _unboxed(eqn).items())
-    # The rule is a function that JAX has yet to call, made anew at each trace.
-    primal = eqn.params["call_jaxpr"]
-    source = opened(primal)[0].debug_info.func_src_info or ""
-    return key(primal), (source if _JAX_FOLDER in source or not rules else _derivative(eqn))
-
-
-def _derivative(eqn: JaxprEqn) -> Hashable:
-    def backward(*operands: Any) -> Any:
-        def run(moving: list[Any]) -> list[Any]:
-            results = bind(eqn, [*operands[:fixed], *moving])
-            return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
-
-        results, pullback = jax.vjp(run, list(operands[fixed:]))
-        return [leaf for leaf in pullback(results)[0] if leaf.dtype != jax.dtypes.float0]
-
-    fixed = eqn.params["num_consts"]
-    try:
-        jaxpr, consts = opened(jax.make_jaxpr(backward)(*(variable.aval for variable in eqn.invars)))
-    except Exception:  # Then nothing can differentiate it, and no rule can be out of date.
-        return None
-    return fingerprint(jaxpr, rules=False), tuple(map(_value, consts))
-
-
-def _value(array: Any) -> Hashable:
-    if not is_concrete(array):
-        return object()
-    plain = np.asarray(jax.random.key_data(array) if is_key(array) else array)
-    content = plain.tobytes()
-    return plain.shape, plain.dtype, content if len(content) <= 64 else hashlib.blake2b(content).digest()

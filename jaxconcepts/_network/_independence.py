@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxconcepts._core import jaxprs
+from jaxconcepts._core import jaxprs, same_constant
 from jaxconcepts._network._views import IDENTITIES, RESHAPES
 
 # These cannot act along an axis and leave its length as it was.
@@ -101,7 +101,7 @@ def literals(eqn: JaxprEqn) -> list[Any]:
 
 
 def same_constants(some: Sequence[Any], others: Sequence[Any]) -> bool:
-    return len(some) == len(others) and all(map(jaxprs.same_constant, some, others))
+    return len(some) == len(others) and all(map(same_constant, some, others))
 
 
 def _options(eqn: JaxprEqn) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def accumulate(
         basis = options.pop("basis", None)
         if basis is None:
             batches = list(batches) if isinstance(batches, Iterator) else batches
-            other = None if key is None else jax.random.fold_in(key, 2**31 - 1)  # As `ekfac` itself does.
+            # The basis needs draws of its own, for the reason in `Problem.redrawn`. No batch has this number.
+            other = None if key is None else jax.random.fold_in(key, 2**31 - 1)
             basis = accumulate(
                 kfac, model, likelihood, params, batches, key=other, progress=progress, **options
             )

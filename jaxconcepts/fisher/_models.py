@@ -1,32 +1,11 @@
 """The Fisher information of a model, in each structure."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-
-from jaxconcepts._core import (
-    Array,
-    AxisName,
-    Batch,
-    Model,
-    PyTree,
-    as_arrays,
-    check_count,
-    check_flag,
-    placed_like,
-    precise,
-    refuse_if,
-    static_mask,
-    with_auto_axes,
-    with_split_results,
-)
-from jaxconcepts.fisher import estimators
-from jaxconcepts.fisher._directions import directions_of
+from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree
+from jaxconcepts.fisher import _compiled
+from jaxconcepts.fisher._compiled import FisherOptions
 from jaxconcepts.fisher._factors import MAX_FACTOR
-from jaxconcepts.fisher._problem import Problem
-from jaxconcepts.fisher._sums import REFUSAL
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.matrices import Dense, Diagonal, EigenKronecker, Kronecker, LowRank, Operator
 
@@ -73,8 +52,8 @@ def dense(
         [[1. 1.]
          [1. 2.]]
     """
-    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
-    return _dense((model, likelihood, params, batch), key, options)
+    options = FisherOptions(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _compiled.dense((model, likelihood, params, batch), key, options)
 
 
 def operator(
@@ -101,8 +80,8 @@ def operator(
         >>> print(matrix.matvec([1.0, 1.0]))
         [2. 3.]
     """
-    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
-    return _operator(model, likelihood, params, batch, key, options.checked(params, key))
+    options = FisherOptions(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _compiled.operator(model, likelihood, params, batch, key, options.checked(params, key))
 
 
 def low_rank(
@@ -129,8 +108,8 @@ def low_rank(
         >>> print(matrix.rows, matrix.eigenvalues())
         [[1. 2. 2.]] [9. 0. 0.]
     """
-    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
-    return _low_rank((model, likelihood, params, batch), key, options)
+    options = FisherOptions(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _compiled.low_rank((model, likelihood, params, batch), key, options)
 
 
 def diagonal(
@@ -157,8 +136,8 @@ def diagonal(
         >>> print(matrix.diagonal())
         [1. 2.]
     """
-    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
-    return _diagonal((model, likelihood, params, batch), key, options)
+    options = FisherOptions(kind, mask, pool_heads, chunk_size, num_samples, axis_name)
+    return _compiled.diagonal((model, likelihood, params, batch), key, options)
 
 
 def kfac(
@@ -188,8 +167,8 @@ def kfac(
         >>> print(f"{matrix.trace():.1f}")
         9.0
     """
-    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name, max_factor)
-    return _kfac((model, likelihood, params, batch), key, options)
+    options = FisherOptions(kind, mask, pool_heads, chunk_size, num_samples, axis_name, max_factor)
+    return _compiled.kfac((model, likelihood, params, batch), key, options)
 
 
 def ekfac(
@@ -224,98 +203,5 @@ def ekfac(
         raise ValueError(f"basis must be a result of `kfac` or `ekfac`, got {type(basis).__name__}")
     # Decomposed by one and the same program, so that all matrices on this basis agree to the last bit.
     basis = basis.decomposed() if isinstance(basis, Kronecker) else basis
-    options = _Options(kind, mask, pool_heads, chunk_size, num_samples, axis_name, max_factor)
-    return _ekfac((model, likelihood, params, batch), key, options, basis)
-
-
-class _Options(NamedTuple):
-    kind: str
-    mask: Any
-    pool_heads: bool
-    chunk_size: int | None
-    num_samples: int
-    axis_name: AxisName
-    max_factor: int = MAX_FACTOR
-
-    def checked(self, params: PyTree, key: Array | None) -> "_Options":
-        if directions_of(self.kind, self.num_samples).are_random and key is None:
-            raise ValueError(f"key must be a random key for kind={self.kind!r}, got None")
-        check_flag("pool_heads", self.pool_heads)
-        check_count("max_factor", self.max_factor, minimum=0)
-        if self.chunk_size is not None:
-            check_count("chunk_size", self.chunk_size)
-        return self._replace(mask=static_mask(self.mask, params))
-
-    def problem(
-        self, model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, key: Array | None
-    ) -> Problem:
-        directions = directions_of(self.kind, self.num_samples)
-        names = "mask", "pool_heads", "chunk_size", "axis_name"
-        return Problem.of(
-            model, likelihood, params, batch, directions, key=key, **{n: getattr(self, n) for n in names}
-        )
-
-
-def _estimator(estimate: Callable[..., Any], *, keeps_batches_whole: bool = False) -> Callable[..., Any]:
-    """`estimate(problem, max_factor, basis)` as a compiled function of the user's arguments."""
-
-    def split(params: PyTree, options: _Options) -> list[Array]:
-        """The leaves whose layout on a mesh the matrix follows. One that is not made by leaf stays whole."""
-        if options.mask is not None:
-            params = jax.tree.map(lambda flag, leaf: leaf if flag else None, options.mask, as_arrays(params))
-        return [] if keeps_batches_whole else [x for x in jax.tree.leaves(params) if isinstance(x, jax.Array)]
-
-    @precise("model", "likelihood", "options")
-    def fisher(
-        model: Model,
-        likelihood: Likelihood,
-        params: PyTree,
-        batch: Batch,
-        key: Any,
-        options: _Options,
-        basis: Any,
-    ) -> tuple[Any, Array | None]:
-        def run(arguments: tuple[Any, ...], basis: Any) -> tuple[Any, Array | None]:
-            problem = options.problem(*arguments).compared()
-            may_interact = keeps_batches_whole or problem.directions.are_random
-            return estimate(problem, options.max_factor, basis), None if may_interact else problem.interacts
-
-        return with_split_results(
-            run, (model, likelihood, params, batch, key), basis, leaves=split(params, options)
-        )
-
-    def checked(arguments: tuple[Any, ...], key: Array | None, options: _Options, basis: Any = None) -> Any:
-        options = options.checked(arguments[2], key)
-        matrix, refused = fisher(*arguments, key, options, basis)  # type: ignore[call-arg]
-        refuse_if(refused, REFUSAL)
-        return placed_like(matrix, split(arguments[2], options))
-
-    return checked
-
-
-def _in_eigenbasis(problem: Problem, max_factor: int, basis: EigenKronecker | None) -> EigenKronecker:
-    # The draws that chose a basis would find too little curvature along its last vectors.
-    bases = (basis or estimators.kronecker(problem.redrawn(), max_factor).decomposed()).bases
-    return estimators.eigen_kronecker(problem, bases)
-
-
-_dense = _estimator(lambda problem, *_: estimators.dense(problem), keeps_batches_whole=True)
-_low_rank = _estimator(lambda problem, *_: estimators.low_rank(problem), keeps_batches_whole=True)
-_diagonal = _estimator(lambda problem, *_: estimators.diagonal(problem))
-_kfac = _estimator(lambda problem, max_factor, _: estimators.kronecker(problem, max_factor))
-_ekfac = _estimator(_in_eigenbasis)
-
-
-@precise("model", "likelihood", "options")
-def _operator(
-    model: Model, likelihood: Likelihood, params: PyTree, batch: Batch, key: Array | None, options: _Options
-) -> Operator:
-    def outline(problem: Problem) -> tuple[PyTree, Array]:
-        return problem.template(), problem.num_observations
-
-    def on_problem(function: Callable[..., Any], *extras: PyTree) -> Any:
-        arguments = model, likelihood, params, batch, key
-        return with_auto_axes(lambda own, *rest: function(options.problem(*own), *rest), arguments, *extras)
-
-    matvec = functools.partial(on_problem, lambda problem, vector: estimators.product(problem)(vector))
-    return Operator.of(matvec, *on_problem(outline))
+    options = FisherOptions(kind, mask, pool_heads, chunk_size, num_samples, axis_name, max_factor)
+    return _compiled.ekfac((model, likelihood, params, batch), key, options, basis)

@@ -124,7 +124,7 @@ class Problem:
         return dataclasses.replace(self, terms=terms)
 
     def redrawn(self) -> "Problem":
-        """The problem with other random draws."""
+        """With other draws: those that chose a basis find too little curvature along its last vectors."""
         terms = [
             dataclasses.replace(term, keys=[_folded(key, 2**16) for key in term.keys]) for term in self.terms
         ]

@@ -7,14 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import (
-    Array,
-    PyTree,
-    replace_padding,
-    sum_over_chunks,
-    varying_like,
-    weighted,
-)
+from jaxconcepts._core import Array, PyTree, replace_padding, sum_over_chunks, varying_like, weighted
 from jaxconcepts._network import NoForwardModeError, examples_at_once, linearised
 from jaxconcepts.fisher._directions import Observations
 from jaxconcepts.fisher._problem import Problem, TracedTerm

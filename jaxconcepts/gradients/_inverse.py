@@ -58,7 +58,7 @@ class LayerwiseInverse:
         roots = [own.root(metric) for own, metric in pairs]
         # A square root of their Gram matrix does as well, and few directions make it small.
         if (count := roots[0].shape[1]) ** 2 < sum(root.shape[-1] for root in roots) or count <= 128:
-            return _root(functools.reduce(jnp.add, [root @ root.mT for root in roots]))
+            return _matrix_root(functools.reduce(jnp.add, [root @ root.mT for root in roots]))
         return jnp.concatenate(roots, -1)
 
     def solved(self, gradients: Sequence[Gradients]) -> tuple[list[Array], list[Basis | None]]:
@@ -128,7 +128,7 @@ class WholeInverse:
 
     def root(self, gradients: Sequence[Gradients]) -> Array:
         solved = map(LeafGradients, self.solved(gradients)[0])
-        return _root(
+        return _matrix_root(
             functools.reduce(
                 jnp.add, [a.flat() @ b.flat().mT for a, b in zip(gradients, solved, strict=True)]
             )
@@ -159,6 +159,6 @@ def inverse_of(matrix: Any, damping: Array) -> LayerwiseInverse | WholeInverse:
     return WholeInverse(matrix, damping)
 
 
-def _root(covariance: Array) -> Array:
+def _matrix_root(covariance: Array) -> Array:
     values, vectors = jnp.linalg.eigh(covariance)
     return vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :]

@@ -23,12 +23,7 @@ from jaxconcepts._core.numerics import nonzero
 from jaxconcepts._network import Chunk, Gradients, Layer, has_disjoint_rows, prefers_gram
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.gradients._data import batches_of, over_batches
-from jaxconcepts.gradients._examples import (
-    PassOptions,
-    map_examples,
-    on_problem,
-    sum_over_examples,
-)
+from jaxconcepts.gradients._examples import PassOptions, map_examples, on_problem, sum_over_examples
 from jaxconcepts.likelihoods import Likelihood
 
 
@@ -124,7 +119,9 @@ def noise_scale(
 
 @on_problem
 def _norms(problem: Problem) -> PyTree:
-    return map_examples(problem, lambda chunk: _safe_sqrt(_squared_norms(chunk.gradients)), _entries)
+    return map_examples(
+        problem, lambda chunk: _safe_sqrt(_squared_norms(chunk.gradients)), _entries_for_norms
+    )
 
 
 @on_problem
@@ -137,7 +134,7 @@ def _clipped_sum(problem: Problem, max_norm: Array) -> PyTree:
         scales = jnp.where(jnp.isfinite(squares), scales, 0)
         return [own.combined(scales) for own in gradients]
 
-    total = sum_over_examples(problem, statistic, _entries)
+    total = sum_over_examples(problem, statistic, _entries_for_norms)
     return problem.treedef.unflatten(nan_where(jnp.isnan(max_norm), total))
 
 
@@ -152,7 +149,7 @@ def _moments(problem: Problem) -> tuple[list[Array], Array, Array]:
         count = jnp.sum(live & chunk.is_new, dtype=squares.dtype)
         return [own.combined(jnp.ones_like(squares)) for own in gradients], jnp.sum(squares), count
 
-    return sum_over_examples(problem, statistic, _entries)
+    return sum_over_examples(problem, statistic, _entries_for_norms)
 
 
 _add = compiled()(optax.tree.add)
@@ -175,5 +172,5 @@ def _safe_sqrt(squares: Array) -> Array:
     return jnp.where(squares == 0, 0, jnp.sqrt(nonzero(squares)))
 
 
-def _entries(layer: Layer) -> int:
+def _entries_for_norms(layer: Layer) -> int:
     return 0 if has_disjoint_rows(layer) else 3 * sum(layer.rows) ** 2 if prefers_gram(layer) else layer.size

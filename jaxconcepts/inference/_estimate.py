@@ -8,23 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import (
-    Array,
-    PyTree,
-    align,
-    completed,
-    in_range,
-    is_concrete,
-    precise,
-    restricted,
-)
+from jaxconcepts._core import Array, PyTree, align, in_range, is_concrete, restricted
+from jaxconcepts.inference._delta_method import delta_method
 from jaxconcepts.inference._labels import decoded, row_names
-from jaxconcepts.inference._linear_algebra import namespace, norm
+from jaxconcepts.inference._linear_algebra import namespace
 from jaxconcepts.inference._precision import in_data_precision
-from jaxconcepts.inference._singularities import guarded
 from jaxconcepts.inference._status import Status, describe
 from jaxconcepts.inference._student import half_width, two_tails
-from jaxconcepts.inference._vector import ravel, unravel
+from jaxconcepts.inference._summary import summary_of
 
 
 class DerivedQuantity(NamedTuple):
@@ -116,16 +107,19 @@ class Estimate(NamedTuple):
     def p_values(self) -> PyTree:
         """The chance of so large an estimate, of either sign, were the parameter 0."""
         return jax.tree.map(
-            lambda z: _evaluated(two_tails, z, _beside(self.degrees_of_freedom, z)), self.z_values()
+            lambda z: _by_scipy_if_known(two_tails, z, _for_each_fit(self.degrees_of_freedom, z)),
+            self.z_values(),
         )
 
     def intervals(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The lower and the upper ends of Wald's confidence intervals, each shaped like `params`."""
-        width = _evaluated(half_width, in_range("level", level, 0, 1), self.degrees_of_freedom)
+        width = _by_scipy_if_known(half_width, in_range("level", level, 0, 1), self.degrees_of_freedom)
 
         def end(sign: int) -> PyTree:
             return jax.tree.map(
-                lambda x, error: x + sign * _beside(width, x) * error, self._fitted(), self.standard_errors
+                lambda x, error: x + sign * _for_each_fit(width, x) * error,
+                self._fitted(),
+                self.standard_errors,
             )
 
         return end(-1), end(1)
@@ -144,7 +138,9 @@ class Estimate(NamedTuple):
         """
         self._check_single("derived")
         parts = self.params, self.standard_errors, self.covariance_root, self.null_space
-        return in_data_precision(lambda _: _delta_method(function, *parts), self.standard_errors)
+        return DerivedQuantity(
+            *in_data_precision(lambda _: delta_method(function, *parts), self.standard_errors)
+        )
 
     def summary(self, names: Sequence[str] | Mapping[str, str] | None = None, *, level: float = 0.95) -> str:
         """A table with a row for each parameter.
@@ -155,46 +151,12 @@ class Estimate(NamedTuple):
             level: That of the intervals.
         """
         self._check_single("summary")
-        fit = jax.device_get(self)
-        rows, df = row_names(fit._fitted(), decoded(fit.labels), names), float(fit.degrees_of_freedom)
-        low, high = fit.intervals(level)
-        table = [
-            ("estimate", 6, fit._fitted()),
-            ("std error", 4, fit.standard_errors),
-            ("z" if df == np.inf else "t", 3, fit.z_values()),
-            ("p", 3, fit.p_values()),
-            (f"{50 - 50 * level:.4g}%", 4, low),
-            (f"{50 + 50 * level:.4g}%", 4, high),
-            *zip(["profile from", "to"], [4, 4], fit.profile_intervals or (), strict=False),
-        ]
-        columns = [[title, *(f"{x:.{digits}g}" for x in ravel(tree))] for title, digits, tree in table]
-        for row in np.flatnonzero(ravel(fit.at_bound)) + 1 if fit.at_bound is not None else ():
-            columns[1][row] = "fixed" if columns[1][row] == "0" else "at bound"
-            for column in columns[2:6]:
-                column[row] = ""
-        aligned = [[name.ljust(max(map(len, rows))) for name in ["", *rows]]]
-        aligned += [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-        lines = ["  ".join(cells).rstrip() for cells in zip(*aligned, strict=True)]
-        return "\n".join([*lines, *fit._footer(len(rows))])
+        return summary_of(jax.device_get(self), names, level)
 
     def __repr__(self) -> str:
         with contextlib.suppress(ValueError, TypeError):  # A batch of fits, a template or a traced one.
             return self.summary()
         return f"Estimate({', '.join(f'{name}={value!r}' for name, value in self._asdict().items())})"
-
-    def _footer(self, size: int) -> list[str]:
-        facts = {"observations": self.num_observations, "AIC": self.aic, "BIC": self.bic}
-        if self.degrees_of_freedom < np.inf:
-            facts["degrees of freedom"] = self.degrees_of_freedom
-        known = [f"{name} {value:.6g}" for name, value in facts.items() if not np.isnan(value)]
-        errors = jax.tree.leaves(self.dispersion_error)
-        for (path, value), error in zip(jax.tree.leaves_with_path(self.dispersion), errors, strict=True):
-            if value != 1 and not np.isnan(value):
-                spread = "" if np.isnan(error) else f" ± {error:.4g}"
-                known.append(f"dispersion{jax.tree_util.keystr(path)} {value:.6g}{spread}")
-        outcome = f"{'converged' if self.converged else 'did not converge'} in {int(self.steps)} steps"
-        last = f"log likelihood {self.log_likelihood:.6g}, rank {int(self.rank)} of {size}, {outcome}"
-        return [*filter(None, [", ".join(known)]), last + ("" if self.converged else f": {self.reason}")]
 
     def _fitted(self) -> PyTree:
         return restricted(self.params, self.standard_errors)
@@ -210,34 +172,12 @@ class Estimate(NamedTuple):
         return self._replace(labels=np.zeros(np.shape(stored["labels"]), np.uint8))
 
 
-@precise("function")
-def _delta_method(
-    function: Callable[[PyTree], PyTree], params: PyTree, errors: PyTree, root: Array, null_space: Array
-) -> DerivedQuantity:
-    fitted = restricted(params, errors)
-
-    def of_vector(vector: Array) -> PyTree:
-        moved = completed(unravel(vector, fitted), params)
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, vector.dtype), function(moved))
-
-    def error_of(slopes: Array) -> Array:
-        rows, undefined = slopes.reshape(-1, len(root)), jnp.isnan(root).any(1)[:, None]
-        error = norm(rows @ jnp.where(undefined, 0, root))
-        rounding = jnp.finfo(root.dtype).eps ** 0.5 * norm(jnp.abs(rows) @ jnp.abs(null_space))
-        error = jnp.where(norm(rows @ null_space) > rounding, jnp.inf, error)
-        return jnp.where((undefined.T & (rows != 0)).any(1), jnp.nan, error).reshape(slopes.shape[:-1])
-
-    vector = ravel(fitted)
-    smooth = guarded(of_vector, vector)
-    return DerivedQuantity(smooth(vector), jax.tree.map(error_of, jax.jacfwd(smooth)(vector)))
-
-
-def _beside(array: Any, leaf: Any) -> Any:
+def _for_each_fit(array: Any, leaf: Any) -> Any:
     """One number for each of a batch of fits, made to broadcast against a leaf of theirs."""
     return array if not np.ndim(array) else align(array, leaf.ndim)
 
 
-def _evaluated(function: Callable[[Any, Any], Any], x: Any, df: Any) -> Any:
+def _by_scipy_if_known(function: Callable[[Any, Any], Any], x: Any, df: Any) -> Any:
     """SciPy's is quicker and more exact, wherever the values are known."""
     if namespace(x, df) is np or not (is_concrete(x) and is_concrete(df)):
         return function(x, df)

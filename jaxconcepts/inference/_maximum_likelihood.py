@@ -165,7 +165,7 @@ def _fit(
             "batch, clusters and likelihood", [own, *(_of_term(name, x) for x in (clusters, likelihood))]
         )
     columns = {name: _columns(own) for name, own in by_term.items()}
-    clusters, count = _numbered(clusters, batch)
+    clusters, count = _cluster_numbers(clusters, batch)
     bounds = tuple(bounds) if isinstance(bounds, list) else bounds
     others = likelihood, params, clusters, bounds
 
@@ -175,7 +175,7 @@ def _fit(
         )
         arguments = model, likelihood, start, as_batch(batch), clusters, bounds, static_mask(mask, params)
         own = request._replace(wide=cast is widened, num_clusters=count)
-        if on_cpu() and not is_tracing() and all(map(_is_at_hand, jax.tree.leaves((batch, others)))):
+        if on_cpu() and not is_tracing() and all(map(_is_local, jax.tree.leaves((batch, others)))):
             try:
                 with np.errstate(all="ignore"):
                     return estimate(np, *arguments, own, columns)
@@ -226,7 +226,7 @@ def _is_list(node: Any) -> bool:
     return isinstance(node, list) and all(isinstance(item, float | int | list) for item in node)
 
 
-def _is_at_hand(leaf: Any) -> bool:
+def _is_local(leaf: Any) -> bool:
     """Whether it is neither traced nor on a mesh."""
     if not isinstance(leaf, jax.Array):
         return True
@@ -244,14 +244,14 @@ def _columns(batch: Any) -> list[Any]:
     return [list(map(str, leaf.columns)) if hasattr(leaf, "columns") else None for leaf in leaves]
 
 
-def _numbered(clusters: Any, batch: Any) -> tuple[Any, int]:
+def _cluster_numbers(clusters: Any, batch: Any) -> tuple[Any, int]:
     """The labels as numbers below a count. Terms that share a label share the cluster."""
     if clusters is None:
         return None, 0
     if isinstance(batch, Mapping) and not (isinstance(clusters, Mapping) and set(clusters) == set(batch)):
         raise ValueError(f"clusters must be a dictionary with the batch's keys {list(batch)}")
     parts = list(clusters.values()) if isinstance(batch, Mapping) else [clusters]
-    xp: Any = np if all(map(_is_at_hand, parts)) else jnp
+    xp: Any = np if all(map(_is_local, parts)) else jnp
     arrays = [xp.asarray(part) for part in parts]
     if any(array.ndim != 1 for array in arrays):
         raise ValueError(f"clusters must hold one label for each example, got {[a.shape for a in arrays]}")

@@ -21,10 +21,10 @@ def in_base(nats: Array, base: Any, valid: Array, *arguments: ArrayLike, axis: A
     if base is not None:
         base, allowed = option("base", base, "finite and above 1", lambda x: (x > 1) & (x < jnp.inf))
         nats = nan_unless(allowed, nats / jnp.log(jnp.where(allowed, base, 2)))
-    return nan_unless(valid[..., 0], nats, *(_tie(as_float("", x), axis) for x in arguments))
+    return nan_unless(valid[..., 0], nats, *(_zeros_with_slopes(as_float("", x), axis) for x in arguments))
 
 
-def _tie(x: Array, axis: Any) -> Array:
+def _zeros_with_slopes(x: Array, axis: Any) -> Array:
     """Zeros with the slopes of a sum, which cost no pass over `x`."""
     total = jax.custom_jvp(lambda x: jnp.zeros_like(jnp.sum(x, axis)))
     total.defjvps(lambda tangent, *_: jnp.sum(tangent, axis))

@@ -17,7 +17,7 @@ from jaxconcepts._core import (
 )
 from jaxconcepts._core.numerics import log, refined, sigmoid, softplus_both_ways, times
 from jaxconcepts.likelihoods._bernoulli import Bernoulli, bernoulli_kl
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
+from jaxconcepts.likelihoods._parameters import Family, checked_field, like_outputs
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import draw, poisson_counts, skewed_normal
 from jaxconcepts.likelihoods._stirling import least_poisson_nll, log_factorial, poisson_nll
@@ -77,7 +77,7 @@ def binomial(trials: ArrayLike) -> Binomial:
         >>> print(jc.likelihoods.binomial([4, 10]).fisher_matvec([0.0, 0.0], [1.0, 1.0]))
         [1.  2.5]
     """
-    return Binomial(stored("trials", trials, not_negative))
+    return Binomial(checked_field("trials", trials, not_negative))
 
 
 def _nll(logit: Array, y: Array, n: Array) -> Array:

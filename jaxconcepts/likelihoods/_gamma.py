@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
 from jaxconcepts._core.numerics import phi
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
+from jaxconcepts.likelihoods._parameters import Family, checked_field, like_outputs
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import unit_gamma
 from jaxconcepts.likelihoods._stirling import LOG_ROOT_TWO_PI, stirling_error
@@ -89,7 +89,7 @@ def gamma(dispersion: ArrayLike | None = None) -> Gamma:
         >>> print(jc.likelihoods.gamma(0.25).fisher_matvec([3.0], [1.0]))
         [4.]
     """
-    return Gamma(None if dispersion is None else stored("dispersion", dispersion))
+    return Gamma(None if dispersion is None else checked_field("dispersion", dispersion))
 
 
 def _is_valid(log_mean: Array, y: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxconcepts import information, losses
 from jaxconcepts._core import Array, ArrayLike, as_float, check_flag, compiled, only_valid, same_shape
 from jaxconcepts._core.numerics import standardize
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
+from jaxconcepts.likelihoods._parameters import Family, checked_field, like_outputs
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._stirling import LOG_ROOT_TWO_PI
 
@@ -29,7 +29,7 @@ class Gaussian(Family):
 
     def with_dispersion(self, dispersion: Any) -> "Gaussian":
         """The likelihood with the variance `dispersion`."""
-        return Gaussian(stored("dispersion", dispersion) ** 0.5)
+        return Gaussian(checked_field("dispersion", dispersion) ** 0.5)
 
     @compiled()
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
@@ -85,7 +85,7 @@ class RelativeGaussian(Gaussian):
 
     def with_dispersion(self, dispersion: Any) -> Gaussian:
         """The likelihood with the variance `dispersion·std²`."""
-        return Gaussian(self.std * stored("dispersion", dispersion) ** 0.5)
+        return Gaussian(self.std * checked_field("dispersion", dispersion) ** 0.5)
 
 
 def gaussian(std: ArrayLike | None = None, *, relative: bool = False) -> Gaussian:
@@ -105,7 +105,9 @@ def gaussian(std: ArrayLike | None = None, *, relative: bool = False) -> Gaussia
         [2. 8.]
     """
     check_flag("relative", relative)
-    return Gaussian() if std is None else (RelativeGaussian if relative else Gaussian)(stored("std", std))
+    return (
+        Gaussian() if std is None else (RelativeGaussian if relative else Gaussian)(checked_field("std", std))
+    )
 
 
 @jax.tree_util.register_dataclass

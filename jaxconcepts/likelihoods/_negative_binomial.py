@@ -17,7 +17,7 @@ from jaxconcepts._core.numerics import (
     softplus_both_ways,
     times,
 )
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
+from jaxconcepts.likelihoods._parameters import Family, checked_field, like_outputs
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import poisson_counts, unit_gamma
 from jaxconcepts.likelihoods._stirling import (
@@ -100,7 +100,9 @@ def negative_binomial(dispersion: ArrayLike | None = None) -> NegativeBinomial:
         >>> print(jc.likelihoods.negative_binomial(3.0).fisher_matvec([0.0], [1.0]))
         [0.25]
     """
-    return NegativeBinomial(None if dispersion is None else stored("dispersion", dispersion, not_negative))
+    return NegativeBinomial(
+        None if dispersion is None else checked_field("dispersion", dispersion, not_negative)
+    )
 
 
 def _nll(log_mean: Array, y: Array, dispersion: Array) -> Array:

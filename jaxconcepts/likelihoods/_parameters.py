@@ -46,7 +46,7 @@ class _Indexed(np.ndarray):
     index: Any = None
 
 
-def stored(name: str, value: Any, check: Check = positive) -> Any:
+def checked_field(name: str, value: Any, check: Check = positive) -> Any:
     """A constructor's argument, checked. It keeps all its digits, which a fit in 64 bits will want."""
     array: Any = value if isinstance(value, numbers.Real) else as_arrays(_listed(value))
     jax.eval_shape(lambda: check(name, array, shape=getattr(array, "shape", ())))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxconcepts._core import Array, ArrayLike, as_float, compiled, only_valid, same_shape
 from jaxconcepts._core.numerics import expm1
-from jaxconcepts.likelihoods._parameters import Family, like_outputs, stored
+from jaxconcepts.likelihoods._parameters import Family, checked_field, like_outputs
 from jaxconcepts.likelihoods._protocol import per_observation
 from jaxconcepts.likelihoods._sampling import unit_gamma
 from jaxconcepts.likelihoods._stirling import LOG_ROOT_TWO_PI, log_rising
@@ -76,7 +76,7 @@ def student_t(df: ArrayLike, scale: ArrayLike) -> StudentT:
         >>> print(jc.likelihoods.student_t(1, 1.0).fisher_matvec([0.0], [1.0]).round(4))
         [0.5]
     """
-    return StudentT(stored("df", df), stored("scale", scale))
+    return StudentT(checked_field("df", df), checked_field("scale", scale))
 
 
 def _standard_nll(t: Array, df: Array) -> Array:

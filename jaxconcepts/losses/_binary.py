@@ -2,15 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxconcepts._core import (
-    Array,
-    ArrayLike,
-    compiled,
-    nan_unless,
-    not_negative,
-    only_valid,
-    same_shape,
-)
+from jaxconcepts._core import Array, ArrayLike, compiled, nan_unless, not_negative, only_valid, same_shape
 from jaxconcepts._core.numerics import log, softplus_both_ways, times
 
 

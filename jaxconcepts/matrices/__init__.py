@@ -25,11 +25,11 @@ from jaxconcepts.matrices._protocol import Matrix, StoredMatrix
 from jaxconcepts.matrices._solve import conjugate_gradients as conjugate_gradients
 from jaxconcepts.matrices._solve import solve_or_nan as solve_or_nan
 from jaxconcepts.matrices._vectors import check_dense_size as check_dense_size
-from jaxconcepts.matrices._vectors import counted as counted
 from jaxconcepts.matrices._vectors import decomposed as decomposed
 from jaxconcepts.matrices._vectors import dense_of as dense_of
 from jaxconcepts.matrices._vectors import mask_of as mask_of
 from jaxconcepts.matrices._vectors import template_of as template_of
+from jaxconcepts.matrices._vectors import without_frozen as without_frozen
 
 __all__ = [
     "Dense",

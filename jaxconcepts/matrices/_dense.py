@@ -10,7 +10,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxconcepts._core import Array, ArrayLike, PyTree, precise
 from jaxconcepts.matrices._merge import Assumptions, weighted_mean, with_stored_assumptions
-from jaxconcepts.matrices._vectors import as_vector, damped
+from jaxconcepts.matrices._vectors import as_vector, checks_damping
 
 
 class Dense(NamedTuple):
@@ -32,7 +32,7 @@ class Dense(NamedTuple):
     def quadratic(self, vector: PyTree) -> Array:
         return optax.tree.vdot(as_vector(vector, self.template), self.matvec(vector))
 
-    @damped
+    @checks_damping
     @precise()
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         flat, unravel = ravel_pytree(as_vector(vector, self.template))
@@ -54,12 +54,12 @@ class Dense(NamedTuple):
         values = jnp.linalg.eigvalsh(self.entries)
         return jnp.where(_is_rounding(values), 0, values)
 
-    @damped
+    @checks_damping
     @precise()
     def logdet(self, *, damping: ArrayLike) -> Array:
         return 2 * jnp.sum(jnp.log(jnp.diag(self.cholesky(damping))))
 
-    @damped
+    @checks_damping
     @precise()
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         noise = jax.random.normal(key, self.entries.shape[:1], self.entries.dtype)

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxconcepts._core import Array, ArrayLike, PyTree
 from jaxconcepts.matrices._merge import Assumptions, weighted_mean, with_stored_assumptions
-from jaxconcepts.matrices._vectors import algebra, as_vector, check_dense_size, damped
+from jaxconcepts.matrices._vectors import as_vector, check_dense_size, checks_damping, keeps_layout
 
 
 class Diagonal(NamedTuple):
@@ -29,20 +29,20 @@ class Diagonal(NamedTuple):
     def spectrum(self) -> PyTree:
         return self.entries
 
-    @algebra
+    @keeps_layout
     def matvec(self, vector: PyTree) -> PyTree:
         return jax.tree.map(jnp.multiply, self.entries, as_vector(vector, self.entries))
 
-    @algebra
+    @keeps_layout
     def quadratic(self, vector: PyTree) -> Array:
         return optax.tree.vdot(as_vector(vector, self.entries), self.matvec(vector))
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         return jax.tree.map(jnp.divide, as_vector(vector, self.entries), self._plus(damping))
 
-    @algebra
+    @keeps_layout
     def to_dense(self) -> Array:
         check_dense_size(self.entries)
         return jnp.diag(self.eigenvalues())
@@ -50,21 +50,21 @@ class Diagonal(NamedTuple):
     def diagonal(self) -> PyTree:
         return jax.tree.map(jnp.asarray, self.entries)
 
-    @algebra
+    @keeps_layout
     def trace(self) -> Array:
         return jnp.asarray(optax.tree.sum(self.entries))
 
-    @algebra
+    @keeps_layout
     def eigenvalues(self) -> Array:
         return ravel_pytree(self.entries)[0]
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def logdet(self, *, damping: ArrayLike) -> Array:
         return jnp.asarray(optax.tree.sum(jax.tree.map(jnp.log, self._plus(damping))))
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         noise = optax.tree.random_like(key, self.entries)
         return jax.tree.map(lambda draw, precision: draw / jnp.sqrt(precision), noise, self._plus(damping))

@@ -12,7 +12,7 @@ from jaxconcepts._network import Layout, StoredLayout
 from jaxconcepts.matrices._diagonal import Diagonal
 from jaxconcepts.matrices._factors import Basis, Factors, diagonal_of, eigh_all, is_factors
 from jaxconcepts.matrices._merge import Assumptions, differ, weighted_mean, with_stored_assumptions
-from jaxconcepts.matrices._vectors import algebra, as_vector, damped, dense_of
+from jaxconcepts.matrices._vectors import as_vector, checks_damping, dense_of, keeps_layout
 
 
 class EigenKronecker(NamedTuple):
@@ -25,24 +25,24 @@ class EigenKronecker(NamedTuple):
     num_observations: Array
     assumed: Assumptions = None
 
-    @algebra
+    @keeps_layout
     def matvec(self, vector: PyTree) -> PyTree:
         return self.from_eigenbasis(self._rotated().matvec(self.to_eigenbasis(vector)))
 
-    @algebra
+    @keeps_layout
     def quadratic(self, vector: PyTree) -> Array:
         return self._rotated().quadratic(self.to_eigenbasis(vector))
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         return self.from_eigenbasis(self._rotated().solve(self.to_eigenbasis(vector), damping=damping))
 
-    @algebra
+    @keeps_layout
     def to_dense(self) -> Array:
         return dense_of(self.matvec, self.spectrum)
 
-    @algebra
+    @keeps_layout
     def diagonal(self) -> PyTree:
         return self._replace(bases=jax.tree.map(jnp.square, self.bases)).from_eigenbasis(self.spectrum)
 
@@ -55,17 +55,17 @@ class EigenKronecker(NamedTuple):
     def logdet(self, *, damping: ArrayLike) -> Array:
         return self._rotated().logdet(damping=damping)
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         return self.from_eigenbasis(self._rotated().sample(key, damping=damping))
 
-    @algebra
+    @keeps_layout
     def to_eigenbasis(self, vector: PyTree) -> PyTree:
         """`Qᵀ v`, where `F = Q diag(spectrum) Qᵀ`."""
         return self._replace(bases=jax.tree.map(jnp.matrix_transpose, self.bases)).from_eigenbasis(vector)
 
-    @algebra
+    @keeps_layout
     def from_eigenbasis(self, vector: PyTree) -> PyTree:
         """`Q v`."""
         leaves, treedef = jax.tree.flatten(as_vector(vector, self.spectrum))
@@ -113,7 +113,7 @@ class Kronecker(NamedTuple):
     num_observations: Array
     assumed: Assumptions = None
 
-    @algebra
+    @keeps_layout
     def matvec(self, vector: PyTree) -> PyTree:
         def times(block: Factors | Array, leaf: Array) -> Array:
             if isinstance(block, Factors):
@@ -122,20 +122,20 @@ class Kronecker(NamedTuple):
 
         return jax.tree.map(times, self.blocks, as_vector(vector, self.diagonal()), is_leaf=is_factors)
 
-    @algebra
+    @keeps_layout
     def quadratic(self, vector: PyTree) -> Array:
         return optax.tree.vdot(as_vector(vector, self.diagonal()), self.matvec(vector))
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         return self.decomposed().solve(vector, damping=damping)
 
-    @algebra
+    @keeps_layout
     def to_dense(self) -> Array:
         return dense_of(self.matvec, self.diagonal())
 
-    @algebra
+    @keeps_layout
     def diagonal(self) -> PyTree:
         def of_block(block: Factors | Array) -> Array:
             return (
@@ -146,25 +146,25 @@ class Kronecker(NamedTuple):
 
         return jax.tree.map(of_block, self.blocks, is_leaf=is_factors)
 
-    @algebra
+    @keeps_layout
     def trace(self) -> Array:
         return jnp.asarray(optax.tree.sum(self.diagonal()))
 
-    @algebra
+    @keeps_layout
     def eigenvalues(self) -> Array:
         return self.decomposed().eigenvalues()
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def logdet(self, *, damping: ArrayLike) -> Array:
         return self.decomposed().logdet(damping=damping)
 
-    @damped
-    @algebra
+    @checks_damping
+    @keeps_layout
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         return self.decomposed().sample(key, damping=damping)
 
-    @algebra
+    @keeps_layout
     def decomposed(self) -> EigenKronecker:
         """The same matrix in its eigenbasis."""
 

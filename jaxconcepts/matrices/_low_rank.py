@@ -10,7 +10,7 @@ from jax.scipy.linalg import cho_solve
 from jaxconcepts._core import Array, ArrayLike, PyTree, check_like, precise
 from jaxconcepts.matrices._dense import Dense
 from jaxconcepts.matrices._merge import Assumptions, joint_assumptions, shares, with_stored_assumptions
-from jaxconcepts.matrices._vectors import as_vector, check_dense_size, damped
+from jaxconcepts.matrices._vectors import as_vector, check_dense_size, checks_damping
 
 
 class LowRank(NamedTuple):
@@ -29,7 +29,7 @@ class LowRank(NamedTuple):
     def quadratic(self, vector: PyTree) -> Array:
         return jnp.sum(self.project(vector) ** 2)
 
-    @damped
+    @checks_damping
     @precise()
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         if self._spare() <= 0:
@@ -65,14 +65,14 @@ class LowRank(NamedTuple):
             return self._dense().eigenvalues()
         return jnp.pad(self.gram().eigenvalues(), (0, self._spare()))
 
-    @damped
+    @checks_damping
     @precise()
     def logdet(self, *, damping: ArrayLike) -> Array:
         if self._spare() <= 0:
             return self._dense().logdet(damping=damping)
         return self.gram().logdet(damping=damping) + self._spare() * jnp.log(jnp.asarray(damping))
 
-    @damped
+    @checks_damping
     @precise()
     def sample(self, key: Array, *, damping: ArrayLike) -> PyTree:
         # Their sum has the covariance F + damping·I, which the solve inverts twice.

@@ -22,7 +22,7 @@ from jaxconcepts._core import (
 )
 from jaxconcepts.matrices._merge import shares
 from jaxconcepts.matrices._solve import MAX_SOLVE_STEPS, solve_or_nan
-from jaxconcepts.matrices._vectors import as_vector, damped, dense_of
+from jaxconcepts.matrices._vectors import as_vector, checks_damping, dense_of
 
 
 class Operator(NamedTuple):
@@ -55,7 +55,7 @@ class Operator(NamedTuple):
         product = self.matvec(vector)
         return jnp.asarray(optax.tree.vdot(as_vector(vector, product), product))
 
-    @damped
+    @checks_damping
     def solve(
         self,
         vector: PyTree,

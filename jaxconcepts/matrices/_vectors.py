@@ -47,11 +47,11 @@ def decomposed(matrix: Any) -> Any:
 def mask_of(matrix: Any, params: PyTree) -> PyTree:
     """The `mask=` that the matrix was made with, if it is one of these parameters."""
     template = template_of(matrix)
-    check_like("params", counted(as_arrays(params), template), "the matrix's parameters", template)
+    check_like("params", without_frozen(as_arrays(params), template), "the matrix's parameters", template)
     return jax.tree.map(lambda leaf: leaf is not None, template, is_leaf=is_none)
 
 
-def counted(tree: PyTree, template: PyTree) -> PyTree:
+def without_frozen(tree: PyTree, template: PyTree) -> PyTree:
     """`tree` without the leaves that a mask has frozen, if it still has them. A misfit stays as it is."""
     try:
         return restricted(tree, template)
@@ -59,7 +59,7 @@ def counted(tree: PyTree, template: PyTree) -> PyTree:
         return tree
 
 
-def damped(method: Callable[P, R]) -> Callable[P, R]:
+def checks_damping(method: Callable[P, R]) -> Callable[P, R]:
     """Check `damping` before it is traced, so that a wrong number raises and a new one compiles nothing."""
 
     @functools.wraps(method)
@@ -71,7 +71,7 @@ def damped(method: Callable[P, R]) -> Callable[P, R]:
     return checked
 
 
-def algebra(method: Callable[P, R]) -> Callable[P, R]:
+def keeps_layout(method: Callable[P, R]) -> Callable[P, R]:
     """`precise`, for a method of a matrix that may be split over devices. A vector keeps its layout."""
 
     @functools.wraps(method)
@@ -87,7 +87,7 @@ def algebra(method: Callable[P, R]) -> Callable[P, R]:
 
 def as_vector(vector: PyTree, params: PyTree) -> PyTree:
     """`vector` in floats at least as wide as those of `params`, whose structure it must have."""
-    vector = counted(vector, params)
+    vector = without_frozen(vector, params)
     check_like("vector", vector, "params", params)
     vector = as_float_tree("vector", vector)
     return jax.tree.map(lambda leaf, like: leaf.astype(jnp.result_type(leaf, like.dtype)), vector, params)

@@ -1,6 +1,5 @@
 """The objective of a model with a likelihood."""
 
-
 import jax
 import jax.numpy as jnp
 

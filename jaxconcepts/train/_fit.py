@@ -25,9 +25,10 @@ from jaxconcepts._core import (
     is_transformed,
     progress_bar,
 )
-from jaxconcepts.train._batches import BatchSize, Dataset, seed_of
-from jaxconcepts.train._loop import ArrayLoop, BlockLoop, Loop, StepLoop, firm
+from jaxconcepts.train._batches import BatchSize, Dataset
+from jaxconcepts.train._loop import ArrayLoop, BlockLoop, Loop, StepLoop, strongly_typed
 from jaxconcepts.train._result import FitResult, Position
+from jaxconcepts.train._shuffle import seed_of
 from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point
 from jaxconcepts.train._streams import is_stream
 from jaxconcepts.train._task import Task
@@ -162,12 +163,12 @@ def _start(
     """The first point and, on resuming, the optimizer's state."""
     params = as_arrays(params)
     jax.eval_shape(lambda: as_float_tree("params", params))
-    params = firm(jax.tree.map(lambda leaf: leaf if is_floating(leaf) else leaf * 1.0, params))
+    params = strongly_typed(jax.tree.map(lambda leaf: leaf if is_floating(leaf) else leaf * 1.0, params))
     zero = np.zeros((), np.int32)
     counts = jax.tree.map(lambda _: zero, batch_size) if isinstance(batch_size, dict) else zero
     if resume is None:
         position = Position(zero, counts, counts, None if key is None else seed_of(key))  # type: ignore[arg-type]
-        return firm(Point(params, as_arrays(model_state), position)), None
+        return strongly_typed(Point(params, as_arrays(model_state), position)), None
     if not isinstance(resume, FitResult):
         raise ValueError(f"resume must be a result of `fit`, got {type(resume).__name__}")
     point, opt_state = as_arrays(
@@ -177,7 +178,7 @@ def _start(
     check_like("resume.position.epoch", point.position.epoch, "batch_size", counts)
     expected = jax.eval_shape(lambda params: task.init(params), params)
     check_like("resume.opt_state", opt_state, "this optimizer's state", expected)
-    return firm((point, opt_state))
+    return strongly_typed((point, opt_state))
 
 
 def _drive(loop: Loop, progress: bool, callback: Callable[[FitResult], Any] | None, every: int) -> None:
@@ -200,7 +201,7 @@ def _drive(loop: Loop, progress: bool, callback: Callable[[FitResult], Any] | No
                     callback(loop.result())
                 except StopIteration:
                     loop.ended = True
-                loop.disown()
+                loop.copy_run()
 
 
 def _diagnosis(result: FitResult, status: int) -> str:

@@ -14,7 +14,7 @@ import optax
 
 from jaxconcepts._core import Array, PyTree, align, is_transformed, pinned
 from jaxconcepts.train._batches import Dataset
-from jaxconcepts.train._placement import mesh_of, renew, replicated
+from jaxconcepts.train._placement import mesh_of, replace_by_copies, replicated
 from jaxconcepts.train._programs import conclude, one_step, stretch
 from jaxconcepts.train._result import FitResult
 from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
@@ -47,10 +47,10 @@ class Loop:
         self.visible = not is_transformed()
         self.mesh = mesh_of((start, data)) if self.visible else None
         # Outside `jit`, `init` lays out its state as the parameters are; within, it would be replicated.
-        opt_state = firm(task.init(start.params)) if opt_state is None else opt_state
+        opt_state = strongly_typed(task.init(start.params)) if opt_state is None else opt_state
         self.run = Run(start, start, opt_state, np.zeros((), np.int32))  # type: ignore[arg-type]
         del opt_state
-        self.disown()
+        self.copy_run()
         on_auto_axes = self.mesh is not None and self.mesh.are_all_axes_auto
         self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.run) if on_auto_axes else None
 
@@ -61,16 +61,16 @@ class Loop:
     def last_batches(self) -> Dataset | tuple[PyTree, PyTree]:
         raise NotImplementedError
 
-    def disown(self) -> None:
+    def copy_run(self) -> None:
         """Go on with copies, so that the arrays which others may hold stay valid."""
         if self.visible:
             leaves, structure = jax.tree.flatten(self.run)
             del self.run
-            renew(leaves, self.mesh)
+            replace_by_copies(leaves, self.mesh)
             self.run = jax.tree.unflatten(structure, leaves)
 
     def result(self) -> FitResult:
-        """The result so far. It shares the run's arrays, until `disown`."""
+        """The result so far. It shares the run's arrays, until `copy_run`."""
         run, visible = self.run, self.visible
         read: Any = np.asarray if visible else jnp.asarray
         status = read(run.status)
@@ -254,7 +254,7 @@ class BlockLoop(StepLoop):
         return taken == size
 
 
-def firm(tree: PyTree) -> PyTree:
+def strongly_typed(tree: PyTree) -> PyTree:
     """Arrays of fixed types: those of Python numbers would make the loop trace its step a second time."""
 
     def convert(leaf: Any) -> Array:

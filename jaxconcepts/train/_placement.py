@@ -15,7 +15,7 @@ def mesh_of(tree: PyTree) -> Mesh | None:
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)
 
 
-def renew(leaves: list[Any], mesh: Mesh | None) -> None:
+def replace_by_copies(leaves: list[Any], mesh: Mesh | None) -> None:
     """Replace each array by a copy, replicated on the mesh unless it lies there already.
 
     One is copied at a time, so that those which nobody else holds never take their room twice.

@@ -10,16 +10,7 @@ import optax
 
 from jaxconcepts._core import Array, PyTree, explicit_mesh, with_auto_axes
 from jaxconcepts.train._batches import Dataset
-from jaxconcepts.train._step import (
-    BAD_GRADIENT,
-    BAD_LOSS,
-    CONVERGED,
-    REACHED,
-    RUNNING,
-    Point,
-    Run,
-    Stepper,
-)
+from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run, Stepper
 from jaxconcepts.train._streams import StackedBatches
 from jaxconcepts.train._task import Task
 

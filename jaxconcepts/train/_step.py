@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import Array, PyTree, as_float, cast_like, check_like
-from jaxconcepts.train._batches import stream_key
 from jaxconcepts.train._result import Position
+from jaxconcepts.train._shuffle import stream_key
 from jaxconcepts.train._task import Task
 
 # A run's status. From `REACHED` on, a step was begun and given up.
@@ -58,9 +58,9 @@ class Stepper:
         """The run after a step that leads to `position`, and the step's loss and metrics."""
         point, spare = run.current, run.previous
         loss, pull_back, (model_state, metrics) = self._linearized(point, batch)
-        status = _unless(jnp.isfinite(loss), BAD_LOSS, run.status)
+        status = _with_fault_unless(jnp.isfinite(loss), BAD_LOSS, run.status)
         if target_loss is not None:
-            status = _unless(~(loss <= target_loss), REACHED, status)
+            status = _with_fault_unless(~(loss <= target_loss), REACHED, status)
         moved = _keep_types("model_state", model_state, point.model_state), position
         rest = optax.tree.where(status == RUNNING, moved, spare[1:])
 
@@ -68,7 +68,7 @@ class Stepper:
         # writes the gradient and then the new parameters over them, and updates the state in place.
         grads = jax.lax.cond(status == RUNNING, lambda _: pull_back(), lambda same: same, spare.params)
         if not _handles_bad_gradients(run.opt_state):
-            status = _unless(_has_finite_sum(grads), BAD_GRADIENT, status)
+            status = _with_fault_unless(_has_finite_sum(grads), BAD_GRADIENT, status)
 
         def update(grads: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
             arguments = point.params, batch, point.model_state, self._key(point)
@@ -77,7 +77,7 @@ class Stepper:
             return optax.apply_updates(point.params, updates), new
 
         params, opt_state = jax.lax.cond(status == RUNNING, update, lambda *same: same, grads, run.opt_state)
-        status = _unless(_stays_finite(point.params, params), BAD_UPDATE, status)
+        status = _with_fault_unless(_stays_finite(point.params, params), BAD_UPDATE, status)
         return Run(Point(params, *rest), point, opt_state, status), (loss, metrics)
 
     def _linearized(self, point: Point, batch: PyTree) -> tuple[Array, Callable[[], PyTree], Any]:
@@ -100,8 +100,8 @@ class Stepper:
         return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
 
 
-def _unless(fine: Array, fault: int, status: Array) -> Array:
-    """The first fault stands."""
+def _with_fault_unless(fine: Array, fault: int, status: Array) -> Array:
+    """The status after a check. An earlier fault stands."""
     return jnp.where((status == RUNNING) & ~fine, fault, status)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxconcepts import risk
 from jaxconcepts._core import Array, PyTree, count_examples, is_key, jaxprs, static_mask
 from jaxconcepts._network import Outputs, Parameters, with_parameters
+from jaxconcepts.inference._columns import multiplied_columns
 from jaxconcepts.inference._estimate import Estimate
 from jaxconcepts.inference._fitting._errors import FitOptions, Solution, solve
 from jaxconcepts.inference._fitting._passes import FitData, HeadLoss
@@ -20,7 +21,7 @@ from jaxconcepts.inference._fitting._problem import pose
 from jaxconcepts.inference._fitting._profile import profile
 from jaxconcepts.inference._fitting._quadratic import Box
 from jaxconcepts.inference._fitting._term import ChunkedTerm
-from jaxconcepts.inference._labels import Labels, multiplied_columns
+from jaxconcepts.inference._labels import Labels
 from jaxconcepts.inference._linear_algebra import mark_unidentified, namespace, norm, triangular_factor
 from jaxconcepts.inference._precision import check_widened, widened
 from jaxconcepts.inference._status import Status

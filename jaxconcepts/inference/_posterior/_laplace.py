@@ -35,11 +35,11 @@ from jaxconcepts.matrices import (
     CLASSES,
     INDEPENDENT_LABELS,
     StoredMatrix,
-    counted,
     decomposed,
     mask_of,
     template_of,
     total_count,
+    without_frozen,
 )
 
 ROUNDING = (
@@ -154,7 +154,7 @@ def laplace(matrix: StoredMatrix, params: PyTree, prior_precision: ArrayLike | N
 @compiled()
 def squared_norm(matrix: Any, params: PyTree) -> Array:
     """Of the leaves that count."""
-    return penalties.l2(counted(params, template_of(matrix)))
+    return penalties.l2(without_frozen(params, template_of(matrix)))
 
 
 @precise()
