@@ -1,7 +1,6 @@
 """A running estimate of the Fisher matrix in each structure, and the exact solve with it."""
 
 import dataclasses
-import math
 from typing import Any, ClassVar
 
 import jax
@@ -29,7 +28,7 @@ class CurvatureEstimate:
 
     def can_be_exact(self, problem: Problem) -> bool:
         """Whether the exact kind is there and cheap: a backward pass for each of a few outputs."""
-        few = all(sum(map(math.prod, term.model.shapes)) <= _MAX_EXACT_OUTPUTS for term in problem.terms)
+        few = all(term.model.num_outputs <= _MAX_EXACT_OUTPUTS for term in problem.terms)
         splits = self.is_exact or all(term.model.independent for term in problem.terms)
         return few and splits and knows_fisher(problem)
 

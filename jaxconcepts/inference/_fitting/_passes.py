@@ -1,6 +1,5 @@
 """What a fit needs from one chunk of examples: sums of losses and of their derivatives."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from jaxconcepts._core.numerics import finite_part, nonzero
 from jaxconcepts._network import Outputs, TracedModel
 from jaxconcepts.inference._linear_algebra import ROUNDINGS
 from jaxconcepts.inference._singularities import guarded
-from jaxconcepts.likelihoods import fisher_sqrt_matvec_of, losses_of
+from jaxconcepts.likelihoods import fisher_sqrt_matvec_of, losses_of, with_fields
 
 _TANGENTS_AT_ONCE = 64
 
@@ -318,7 +317,7 @@ class ChunkPasses:
 
     def _likelihood(self, head: int, params: Array) -> Any:
         (likelihood, joint, _), fields = self._losses[head], self._examples.fields[head]
-        likelihood = dataclasses.replace(likelihood, **fields) if fields else likelihood
+        likelihood = with_fields(likelihood, fields)
         return likelihood if joint is None else likelihood.with_dispersion(params[joint])
 
     def _loss(self, head: int, outputs: Array, params: Array) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconcepts import risk
-from jaxconcepts._core import Array, PyTree, count_examples, is_key, jaxprs, static_mask
+from jaxconcepts._core import Array, PyTree, count_examples, is_key, jaxprs, only_flagged, static_mask
 from jaxconcepts._network import Outputs, Parameters, with_parameters
 from jaxconcepts.inference._columns import multiplied_columns
 from jaxconcepts.inference._estimate import Estimate
@@ -27,7 +27,7 @@ from jaxconcepts.inference._precision import check_widened, widened
 from jaxconcepts.inference._status import Status
 from jaxconcepts.inference._student import half_width
 from jaxconcepts.inference._vector import ravel, ravel_bounds, unravel
-from jaxconcepts.likelihoods import has_exact_fisher, is_likelihood
+from jaxconcepts.likelihoods import has_exact_fisher, has_unknown_dispersion, is_likelihood
 
 MAX_PARAMETERS = 4096
 
@@ -105,7 +105,7 @@ def estimate(
     result = _result(solution, box, fitted, likelihood, losses)
     whole = parameters.whole(jax.tree.leaves(result.params))
     if mask is not None:
-        whole = jax.tree.map(lambda flag, leaf: leaf if flag else None, static_mask(mask, params), whole)
+        whole = only_flagged(static_mask(mask, params), whole)
     if request.profile is not None:
         ends = profile(solution, box, options, half_width(request.profile, solution.df).astype(start.dtype))
         ends = xp.where(result.converged, ends, np.nan)
@@ -126,7 +126,7 @@ def _own_copy(xp: Any, likelihood: Any) -> Any:
         return jax.tree.map(
             lambda leaf: leaf if is_likelihood(leaf) else xp.asarray(leaf), copy.copy(likelihood)
         )
-    return copy.copy(likelihood) if getattr(likelihood, "unknown_dispersion", False) else likelihood
+    return copy.copy(likelihood) if has_unknown_dispersion(likelihood) else likelihood
 
 
 def _count(parameters: Parameters) -> int:
@@ -152,8 +152,7 @@ def _in_type(model: Any, dtype: Any, vector: Array, inputs: PyTree) -> Outputs:
 
 
 def _check_outputs(trace: jaxprs.Traced, size: int, wide: bool) -> None:
-    types: list[Any] = [variable.aval for variable in trace.jaxpr.outvars]
-    for aval in types:
+    for aval in trace.types:
         if not jnp.issubdtype(aval.dtype, jnp.floating) or aval.dtype.itemsize < 4:
             raise ValueError(f"model must return at least float32 to be fitted, got {aval.dtype}")
         if aval.shape[:1] != (size,):
@@ -178,7 +177,7 @@ def _losses(likelihood: PyTree, size: int) -> dict[int, HeadLoss]:
     """For the `id` of each likelihood, how its dispersion is found."""
     losses, joints, groups = {}, 0, 0
     for own in filter(is_likelihood, jax.tree.leaves(likelihood, is_leaf=is_likelihood)):
-        if not getattr(own, "unknown_dispersion", False):
+        if not has_unknown_dispersion(own):
             losses[id(own)] = HeadLoss(own, None, None)
         elif getattr(own, "dispersion_estimator", "joint") == "joint":
             losses[id(own)], joints = HeadLoss(own, size + joints, None), joints + 1

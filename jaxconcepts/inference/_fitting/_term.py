@@ -26,6 +26,7 @@ from jaxconcepts._network import Outputs, TracedModel
 from jaxconcepts.inference._fitting._passes import ChunkPasses, Differentiation, FitData, HeadLoss, Units
 from jaxconcepts.inference._linear_algebra import namespace
 from jaxconcepts.inference._singularities import is_singular
+from jaxconcepts.likelihoods import fields_per_example, with_fields
 
 MAX_JACOBIAN_ENTRIES = 2**30
 """Of a model that cannot be split, whose Jacobian is held whole."""
@@ -46,7 +47,7 @@ class ChunkedTerm:
         params: Any,
     ) -> None:
         """`traced` is `model(params, examples.inputs)`."""
-        types: list[Any] = [variable.aval for variable in traced.jaxpr.outvars]
+        types = traced.types
         self.shapes = [aval.shape for aval in types]
         self.size, self.entries = self.shapes[0][0], len(params) * sum(aval.size for aval in types)
         self._model, self._xp = model, namespace(params)
@@ -127,7 +128,7 @@ class ChunkedTerm:
 
         def takes_a_part(loss: HeadLoss, aval: Any, targets: PyTree, fields: dict[str, Any]) -> bool:
             def nll(outputs: Array, targets: PyTree, fields: dict[str, Any]) -> Array:
-                own = dataclasses.replace(loss.likelihood, **fields) if fields else loss.likelihood
+                own = with_fields(loss.likelihood, fields)
                 return (own if loss.joint is None else own.with_dispersion(1.0)).nll(outputs, targets)
 
             def part(leaf: Any) -> Any:
@@ -167,9 +168,7 @@ def _with_fields_moved(
 ) -> tuple[tuple[HeadLoss, ...], FitData]:
     """A likelihood's arrays that have a row for each example join the examples."""
     fields: tuple[Any, ...] = tuple(
-        jax.tree.map(xp.asarray, loss.likelihood.per_example(shape))
-        if hasattr(loss.likelihood, "per_example")
-        else {}
+        jax.tree.map(xp.asarray, fields_per_example(loss.likelihood, shape))
         for loss, shape in zip(losses, shapes, strict=True)
     )
     emptied = (
