@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxconcepts._core import jaxprs
 from jaxconcepts._core._batch import align
 from jaxconcepts._core._sharding import count_devices, varying_like
 from jaxconcepts._core._types import Array, PyTree
@@ -85,18 +87,29 @@ def sum_over_chunks(function: Callable[[PyTree, Array], PyTree], data: PyTree, c
 
 
 def over_steps(function: Callable[[Array], tuple[PyTree, PyTree]], steps: int) -> tuple[PyTree, PyTree]:
-    """Sum the first results of `function(step)` over `range(steps)`, and stack the second."""
+    """Sum the first results of `function(step)` over `range(steps)`, and stack the second.
+
+    What does not depend on the step is computed once.
+    """
     if steps == 1:
         totals, own = function(jnp.zeros((), int))
         return totals, jax.tree.map(lambda leaf: leaf[None], own)
-    function = jax.jit(function)
-    zeros = jax.tree.map(jnp.zeros_like, function(jnp.zeros((), int))[0])  # The compiler drops this call.
+    traced = jaxprs.trace(function, jnp.zeros((), int))
+    function, known = jaxprs.hoisted(traced)
+    like, structure = jax.tree.flatten(traced.results.filled(traced.types)[0])
 
-    def add(total: PyTree, step: Array) -> tuple[PyTree, PyTree]:
-        totals, own = function(step)
-        return jax.tree.map(jnp.add, total, totals), own
+    def add(totals: list[Any], step: Array) -> tuple[list[Any], PyTree]:
+        new, own = function(step)
+        pairs = zip(totals, jax.tree.leaves(new), strict=True)
+        return [None if total is None else total + leaf for total, leaf in pairs], own
 
-    return jax.lax.scan(add, zeros, jnp.arange(steps))
+    zeros = [
+        jnp.zeros_like(aval) if value is None else None for aval, value in zip(like, known, strict=False)
+    ]
+    totals, stacked = jax.lax.scan(add, zeros, jnp.arange(steps))
+    pairs = zip(totals, known, strict=False)
+    totals = [steps * value if total is None else total for total, value in pairs]
+    return jax.tree.unflatten(structure, totals), stacked
 
 
 def sum_over_steps(function: Callable[[Array], PyTree], steps: int) -> PyTree:

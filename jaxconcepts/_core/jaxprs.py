@@ -123,6 +123,27 @@ class Traced:
         return self.results.filled(interpret(self.jaxpr, self.consts, partition(args)[0]))
 
 
+def hoisted(traced: Traced) -> tuple[Callable[..., PyTree], list[Any]]:
+    """The function, with all that does not depend on its arguments computed now, and the results so known.
+
+    The others are `None`. XLA's CPU moves no costly operation out of a loop.
+    """
+    known: dict[int, list[Any]] = {}
+
+    def early(index: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if eqn.effects or any(operand is None for operand in operands):
+            return [None] * len(eqn.outvars)
+        return known.setdefault(index, bind(eqn, operands))
+
+    def late(index: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        return known[index] if index in known else bind(eqn, operands)
+
+    def function(*args: PyTree) -> PyTree:
+        return traced.results.filled(interpret(traced.jaxpr, traced.consts, partition(args)[0], late))
+
+    return function, interpret(traced.jaxpr, traced.consts, [None] * len(traced.jaxpr.invars), early)
+
+
 def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
     """`function` on arrays with the types of those in `args`."""
     arrays, skeleton = partition(args)

@@ -21,6 +21,7 @@ from jaxconcepts._network._parameters import Parameters, with_parameters
 from jaxconcepts._network._passes import (
     Chunk,
     NoForwardModeError,
+    Preference,
     Seeds,
     examples_at_once,
     linearised,
@@ -46,6 +47,7 @@ __all__ = [
     "OuterProducts",
     "Outputs",
     "Parameters",
+    "Preference",
     "Seeds",
     "StoredLayout",
     "TracedModel",

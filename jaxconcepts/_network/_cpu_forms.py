@@ -16,6 +16,8 @@ from jaxconcepts._network._windows import Window, patches
 
 _MAX_SHIFTS = 64
 """Each place in a window is a slice of its own, so more would take long to compile."""
+_MAX_ROWS = 7
+"""A backward pass holds a copy of the image for each row of the window."""
 _CHANNELS, _MAX_STEPS = 32, 4
 """XLA's convolution takes about as long for any number of output channels up to this one."""
 
@@ -37,19 +39,18 @@ def _convolution(image: Array, kernel: Array, **params: Any) -> Array:
     )
     windows = Window.of_convolution(kernel.shape[:-2], params)
     is_narrow = jnp.finfo(image.dtype).bits < 32  # Partial sums would each be rounded.
-    if is_narrow or not windows or params["batch_group_count"] > 1:
+    has_many_shifts = params["feature_group_count"] > 1 and math.prod(kernel.shape[:-2]) > _MAX_SHIFTS
+    if is_narrow or has_many_shifts or not windows or params["batch_group_count"] > 1:
         result = _convolve(image, kernel, params)
     elif params["feature_group_count"] == 1:
         form = jax.custom_jvp(lambda image, kernel: _convolve(image, kernel, params))
         form.defjvps(
-            lambda tangent, _, image, kernel: _in_phases(tangent, kernel, windows[-1], params),
+            lambda tangent, _, image, kernel: _by_rows(tangent, kernel, windows, params),
             lambda tangent, _, image, kernel: _convolve(image, tangent, params),
         )
         result = form(image, kernel)
-    elif math.prod(kernel.shape[:-2]) <= _MAX_SHIFTS:
-        result = _in_groups(image, kernel, windows).astype(params["preferred_element_type"] or image.dtype)
     else:
-        result = _convolve(image, kernel, params)
+        result = _in_groups(image, kernel, windows).astype(params["preferred_element_type"] or image.dtype)
     return result.transpose(np.argsort([result_spec[0], *result_spec[2:], result_spec[1]]))
 
 
@@ -63,6 +64,21 @@ def _convolve(image: Array, kernel: Array, params: dict[str, Any], *, exchanged:
     return lax.conv_general_dilated_p.bind(image, kernel, **params | {"dimension_numbers": numbers})
 
 
+def _by_rows(image: Array, kernel: Array, windows: list[Window], params: dict[str, Any]) -> Array:
+    """With the rows under the window read as channels. The backward pass is then a wider, shorter product."""
+
+    if len(windows) != 2 or windows[0].size > _MAX_ROWS:
+        return _in_phases(image, kernel, windows[-1], params)
+    image = windows[0].unfold(image, 1, -2)
+    first = {"window_strides": 1, "rhs_dilation": 1, "lhs_dilation": 1, "padding": (0, 0)}
+    return _in_phases(
+        jax.lax.collapse(image, 3),
+        jax.lax.collapse(kernel.swapaxes(0, 1), 1, 3)[None],
+        windows[1],
+        params | {name: (value, params[name][1]) for name, value in first.items()},
+    )
+
+
 def _in_phases(image: Array, kernel: Array, width: Window, params: dict[str, Any]) -> Array:
     """With neighbouring pixels of a row read as channels, so that a backward pass fills its vectors.
 
@@ -71,7 +87,7 @@ def _in_phases(image: Array, kernel: Array, width: Window, params: dict[str, Any
     channels, axis = image.shape[-1], image.ndim - 2
     steps = min(max(_CHANNELS // (channels * width.stride), 1), _MAX_STEPS)
     phases, span = steps * width.stride, (width.size - 1) * width.dilation
-    if channels >= _CHANNELS or phases == 1 or width.input_dilation > 1:
+    if phases == 1 or width.input_dilation > 1:
         return _convolve(image, kernel, params, exchanged=True)
     # Only the zeros that do not fill a whole pixel of phases are written. The convolution pads the rest.
     (low, high), length = width.padding, image.shape[axis]

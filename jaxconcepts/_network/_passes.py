@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,12 @@ _MAX_CPU_EXAMPLES = 256
 _MIN_CHUNK_ENTRIES = 2**18
 _CACHE_ENTRIES = 2**22
 
+Preference: TypeAlias = Literal["directions", "examples", "cache"] | None
+"""What a chunk should have: all directions, or, on a CPU, many examples or a size that fits the cache.
+
+Many examples pay if the totals are large, and a small size if they are no larger than the parameters.
+"""
+
 
 @dataclasses.dataclass(frozen=True)
 class Seeds:
@@ -47,8 +53,8 @@ class Chunk(NamedTuple):
     outputs: Outputs
     """`(E, 1, ...)`, or `(1, N, ...)`. So is `data`."""
     data: PyTree
-    is_new: Array
-    """`(E,)`. False where an earlier chunk has held the example, with these or other directions."""
+    share: Array
+    """`(E,)`. An example's shares in all the chunks that hold it, with any directions, add up to 1."""
 
 
 def reduce_gradients(
@@ -59,23 +65,19 @@ def reduce_gradients(
     *,
     entries: int = 0,
     chunk_size: int | None = None,
-    in_cache: bool = False,
+    prefers: Preference = None,
 ) -> tuple[PyTree, PyTree]:
     """Run `statistic(chunk) -> (totals, rows)` on chunks. Sum the totals, and join the `(E, K, ...)` rows.
 
     `entries` is how many numbers the statistic makes of the layers, for each example and direction.
-    `in_cache` asks for smaller chunks on a CPU, which pays if the totals are no larger than the parameters.
     """
-    plan = _Plan.of(network, seeds.count, entries, chunk_size)
-    if in_cache and on_cpu() and chunk_size is None:
-        budget = max(_CACHE_ENTRIES, 16 * sum(map(math.prod, network.shapes)))
-        plan = plan._replace(chunk_size=min(plan.chunk_size, budget // plan.cost))
+    plan = _Plan.of(model, network, seeds.count, entries, chunk_size, prefers)
 
     def of_examples(examples: PyTree, fresh: Array, group: Array) -> tuple[PyTree, PyTree]:
         signals = jax.vmap(lambda own, new: _signals(model, network, seeds, plan, own, new, group))(
             examples, fresh
         )
-        return statistic(_chunk(model, network, signals, examples[1], fresh & (group == 0)))
+        return statistic(_chunk(model, network, signals, examples[1], fresh / plan.groups))
 
     return _over_examples(model, network, seeds, plan, of_examples)
 
@@ -95,13 +97,15 @@ def map_gradients(
 
     It runs under `vmap`, so that work on cotangents which all examples share is done once.
     """
-    plan = _Plan.of(network, seeds.count, entries, chunk_size, all_directions)
+    plan = _Plan.of(
+        model, network, seeds.count, entries, chunk_size, "directions" if all_directions else None
+    )
 
     def of_examples(examples: PyTree, fresh: Array, group: Array) -> tuple[None, PyTree]:
         def of_example(example: PyTree) -> PyTree:
             signals = _signals(model, network, seeds, plan, example, True, group)
             signals, data = jax.tree.map(lambda leaf: leaf[None], (signals, example[1]))
-            rows = statistic(_chunk(model, network, signals, data, (group == 0)[None]))
+            rows = statistic(_chunk(model, network, signals, data, jnp.ones(1) / plan.groups))
             return jax.tree.map(lambda leaf: leaf[0], rows)
 
         return None, jax.vmap(of_example)(examples)
@@ -149,22 +153,36 @@ class _Plan(NamedTuple):
     groups: int
     width: int
     chunk_size: int
-    cost: int
-    """The numbers that an example makes."""
 
     @classmethod
     def of(
-        cls, network: Network, count: int, entries: int, chunk_size: int | None, all_directions: bool = False
+        cls,
+        model: TracedModel,
+        network: Network,
+        count: int,
+        entries: int,
+        chunk_size: int | None,
+        prefers: Preference,
     ) -> "_Plan":
         backward = max(network.search.backward_entries + network.entries_outside_layers + entries, 1)
         forward = network.search.forward_entries + sum(
             layer.copied_entries() for layer in network.layers.values()
         )
-        groups = 1 if all_directions else max(-(-count // max(chunk_entries() // backward, 1)), 1)
+        budget = chunk_entries()
+        if prefers == "cache" and on_cpu():
+            budget = min(budget, max(_CACHE_ENTRIES, 16 * sum(map(math.prod, network.shapes))))
+
+        def examples(width: int) -> int:
+            cost = forward + width * backward
+            most = max(_MAX_CPU_EXAMPLES, _MIN_CHUNK_ENTRIES // cost) if on_cpu() else math.inf
+            return chunk_size or int(max(min(budget // cost, most), 1))
+
+        widest = count if prefers == "directions" else chunk_entries() // backward
+        if prefers == "examples" and on_cpu() and not network.whole_batch:
+            widest = _CACHE_ENTRIES // (backward * max(min(examples(1), model.size), 1))
+        groups = max(-(-count // max(widest, 1)), 1)
         width = -(-count // groups)
-        cost = max(forward + width * backward, 1)
-        most = max(_MAX_CPU_EXAMPLES, _MIN_CHUNK_ENTRIES // cost) if on_cpu() else math.inf
-        return cls(groups, width, chunk_size or int(min(chunk_entries() // cost, most)), cost)
+        return cls(groups, width, examples(width))
 
 
 def _over_examples(
@@ -212,7 +230,7 @@ def _signals(
     return outputs, rows, jax.vmap(backward)(group * plan.width + jnp.arange(plan.width))
 
 
-def _chunk(model: TracedModel, network: Network, signals: Any, data: PyTree, is_new: Array) -> Chunk:
+def _chunk(model: TracedModel, network: Network, signals: Any, data: PyTree, share: Array) -> Chunk:
     outputs, inputs, backward = signals
     axis_name = model.axis_name if network.whole_batch else None
 
@@ -222,4 +240,4 @@ def _chunk(model: TracedModel, network: Network, signals: Any, data: PyTree, is_
         uses = list(map(OuterProducts.of, inputs[index], backward[index], layer.transposed))
         return LayerGradients(layer, uses, network.whole_batch, axis_name)
 
-    return Chunk([of_leaf(index) for index in range(len(backward))], outputs, data, is_new)
+    return Chunk([of_leaf(index) for index in range(len(backward))], outputs, data, share)

@@ -33,7 +33,7 @@ def kronecker(problem: Problem, max_factor: int = MAX_FACTOR, with_bias: Collect
             if isinstance(gradients, LayerGradients) or index not in layers
         }
 
-    totals = sums(problem, statistic)
+    totals = sums(problem, statistic, prefers="examples")
 
     def block(index: int) -> Factors | Array:
         if index not in layers:
@@ -63,7 +63,7 @@ def _moments_by_orientation(
             return jax.vmap(gradients.table, 2)(inputs, jnp.broadcast_to(weights, inputs.shape))[..., 0]
         if with_bias:
             inputs = jnp.concatenate([inputs, reached(inputs).astype(inputs.dtype)], -1)
-        return _moments(weighted(weights, inputs), inputs, max_factor)
+        return _moments(weighted(jnp.sqrt(weights), inputs), max_factor)
 
     def reached(inputs: Array) -> Array:
         if gradients.layer.is_routed():
@@ -80,7 +80,7 @@ def _moments_by_orientation(
         )
         return (
             add_factors([of_inputs(*pair) for pair in pairs]),
-            add_factors([_moments(use.cotangents, use.cotangents, max_factor) for use in uses]),
+            add_factors([_moments(use.cotangents, max_factor) for use in uses]),
             functools.reduce(jnp.add, [_by_block(weights * reached(inputs)) for inputs, weights in pairs]),
         )
 
@@ -104,11 +104,11 @@ def _row_weights(
             term.weight, psum(sum(jnp.sum(head.weights) for head in term.observations), axis_name)
         )
     if not whole_batch:
-        weights = weights[:, 0] * chunk.is_new / sum(use.num_rows for use in uses)
+        weights = weights[:, 0] * chunk.share / sum(use.num_rows for use in uses)
         return [align(weights, use.inputs.ndim) for use in uses]
     relative = divide(weights[0] * psum(jnp.sum(weights != 0), axis_name), term.weight)
     rows = [_within_a_batch(use, None if term.model.live is None else relative) for use in uses]
-    scale = divide(term.weight * chunk.is_new[0], psum(sum(map(_by_block, rows)), axis_name))
+    scale = divide(term.weight * chunk.share[0], psum(sum(map(_by_block, rows)), axis_name))
     return [own * align(scale[None, None], own.ndim) for own in rows]
 
 
@@ -134,12 +134,10 @@ def _by_block(rows: Array) -> Array:
     return jnp.einsum("ekb...->b", rows)
 
 
-def _moments(left: Array, right: Array, max_factor: int) -> Array:
-    if left.shape[-1] > max_factor:
-        return jnp.einsum("ekb...i->bi", left * right)
-    if len(left) > 1:  # One axis of rows spares XLA a transposition. A whole batch's may be sharded apart.
-        left, right = (
-            jnp.moveaxis(side, 2, 0).reshape(side.shape[2], -1, side.shape[-1]) for side in (left, right)
-        )
-        return jnp.einsum("bri,brj->bij", left, right)
-    return jnp.einsum("ekb...i,ekb...j->bij", left, right)
+def _moments(rows: Array, max_factor: int) -> Array:
+    if rows.shape[-1] > max_factor:
+        return jnp.einsum("ekb...i->bi", rows**2)
+    if len(rows) > 1:  # One axis of rows spares XLA a transposition. A whole batch's may be sharded apart.
+        rows = jnp.moveaxis(rows, 2, 0).reshape(rows.shape[2], -1, rows.shape[-1])
+        return jnp.einsum("bri,brj->bij", rows, rows)
+    return jnp.einsum("ekb...i,ekb...j->bij", rows, rows)

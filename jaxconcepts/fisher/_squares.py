@@ -42,5 +42,5 @@ def _squares(problem: Problem, bases: Sequence[Basis | None]) -> PyTree:
     def statistic(_: TracedTerm, chunk: Chunk) -> list[Array]:
         return [gradients.squares() for gradients in in_bases(chunk.gradients, bases)]
 
-    totals = sums(problem, statistic, formed_entries, in_cache=not any(bases))
+    totals = sums(problem, statistic, formed_entries, prefers=None if any(bases) else "cache")
     return problem.treedef.unflatten(problem.mean(totals))

@@ -10,6 +10,7 @@ from jaxconcepts._network import (
     Chunk,
     Layer,
     Network,
+    Preference,
     by_interaction,
     reduce_gradients,
     with_common_layers,
@@ -62,7 +63,7 @@ def sums(
     statistic: Callable[[TracedTerm, Chunk], PyTree],
     entries: Callable[[Layer], int] = lambda layer: 0,
     *,
-    in_cache: bool = False,
+    prefers: Preference = None,
 ) -> list[PyTree]:
     """Each term's sum of a statistic that makes `entries(layer)` numbers for each example and direction."""
 
@@ -76,7 +77,7 @@ def sums(
                 layer.size if network.whole_batch else entries(layer) for layer in network.layers.values()
             ),
             chunk_size=problem.chunk_size,
-            in_cache=in_cache,
+            prefers=prefers,
         )[0]
 
     def of_term(term: TracedTerm, pair: Candidates) -> PyTree:

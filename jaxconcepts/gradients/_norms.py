@@ -146,7 +146,7 @@ def _moments(problem: Problem) -> tuple[list[Array], Array, Array]:
         gradients = [own.compact() for own in chunk.gradients]
         squares = _squared_norms(gradients)
         live = functools.reduce(jnp.logical_or, [live_examples(head.weights) for head in chunk.data])
-        count = jnp.sum(live & chunk.is_new, dtype=squares.dtype)
+        count = jnp.sum(live * chunk.share, dtype=squares.dtype)
         return [own.combined(jnp.ones_like(squares)) for own in gradients], jnp.sum(squares), count
 
     return sum_over_examples(problem, statistic, _entries_for_norms)
