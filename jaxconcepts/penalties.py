@@ -129,7 +129,8 @@ def ewc(params: PyTree, anchor: PyTree, matrix: Any, *, mask: Any = None) -> Arr
         params: The parameters being trained.
         anchor: The parameters at the end of the past task, shaped like `params`.
         matrix: That task's Fisher at `anchor`, in any structure of `fisher`. It is a mean per observation,
-            so a strength of `matrix.num_observations` gives the task's log posterior.
+            so a strength of `matrix.num_observations` gives the task's log posterior, if the likelihood
+            knows its noise.
         mask: The leaves whose change counts.
 
     Examples:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 
 import jaxconcepts as jc
 from tests.fisher.reference import (
@@ -45,9 +46,9 @@ def compose(seed):
     steps = [INTERACTING[seed] if interacts else SEPARATE[rng.integers(6)], SEPARATE[seed % 6]]
     steps, leaves = rng.permutation(steps), rng.integers(2, size=2)
 
-    def model(params, x):
+    def model(params, x, tap=lambda leaf, x: 0):
         for step, leaf in zip(steps, leaves, strict=True):
-            x = step(jnp.tanh(x @ params[leaf] + params[2][None, None]))
+            x = step(jnp.tanh(x @ params[leaf] + tap(leaf, x) + params[2][None, None]))
         return x.reshape(-1, 3, 3).sum(1)
 
     params = [rng.normal(size=shape) for shape in ((3, 3), (3, 3), (3,))]
@@ -56,6 +57,25 @@ def compose(seed):
     padded = inputs if interacts else np.where(weights[:, None, None] > 0, inputs, np.nan)
     batch = (padded, np.where(weights > 0, labels, -1), weights) if seed % 3 else (inputs, labels)
     return model, params, batch, (inputs, labels, weights), interacts
+
+
+def kronecker_of(model, params, inputs, weights):
+    """K-FAC's blocks of the two kernels, from each row's inputs and the Jacobian in its outputs."""
+    seen = []
+    logits = model(params, inputs, lambda leaf, x: seen.append((leaf, x)) or 0)
+
+    def shifted(shifts, x):
+        uses = iter(shifts)
+        return model(params, x, lambda *_: next(uses))
+
+    slopes = jacobian(shifted, np.zeros((2, 1, 3, 3)), inputs)[1].reshape(SIZE, 3, 2, 3, 3)
+    blocks = []
+    for leaf in (0, 1):
+        uses = [use for use, (own, _) in enumerate(seen) if own == leaf]
+        left = sum(np.einsum("n,nri,nrj->ij", weights, seen[use][1], seen[use][1]) for use in uses)
+        right = sum(fisher_of(logits, slopes[:, :, use, row], weights) for use in uses for row in range(3))
+        blocks.append(np.kron(left / (3 * len(uses) * weights.sum()), right) if uses else np.zeros((9, 9)))
+    return blocks
 
 
 @pytest.mark.parametrize("seed", range(7))
@@ -80,11 +100,27 @@ def test_brute_force_or_a_refusal(seed, x64):
     fit = jc.inference.maximum_likelihood(*arguments, max_steps=2)
     assert_close(fit.log_likelihood, log_likelihood(model(fit.params, inputs)), 1e-8)
 
-    posterior = jc.inference.laplace(matrix, params, 0.1 * weights.sum())
+    if seed % 3 == 1:
+        state = (
+            inverter := jc.optim.scale_by_fisher(model, CATEGORICAL, batch, structure="dense", damping=0.1)
+        ).init(params)
+        assert_close(inverter.update(gradient, state, params, batch=batch)[0], inverse @ flat(gradient), 1e-9)
+        natural = jc.optim.natural_gradient(model, CATEGORICAL, batch, structure="dense", damping=0.1)
+        extras = {"batch": batch, "value_fn": lambda params: jc.risk.nll(model, CATEGORICAL, params, batch)}
+        step, state = natural.update(gradient, natural.init(params), params, **extras)
+        assert state.step_size > 0
+        assert_close(step, -state.step_size * inverse @ flat(gradient), 1e-9)
+
+    posterior = jc.inference.posterior(*arguments, prior_precision=0.1 * weights.sum())
     scores, with_matrix = gradients @ inverse @ gradients.T, (model, CATEGORICAL, params, matrix)
     splitting = [
         (lambda: jc.fisher.diagonal(*arguments).diagonal(), np.diag(truth)),
         (lambda: jc.fisher.ekfac(*arguments).trace(), np.trace(truth)),
+        (
+            lambda: jc.fisher.kfac(*arguments).to_dense(),
+            interacts
+            or block_diag(*kronecker_of(model, params, inputs, weights), np.diag(np.diag(truth)[18:])),
+        ),
         (lambda: jc.gradients.norms(*arguments), np.linalg.norm(gradients, axis=1)),
         (lambda: jc.gradients.clipped_sum(*arguments, max_norm=0.5), clipped(gradients, 0.5)),
         (

@@ -35,7 +35,7 @@ def accumulate(
         params: As for `dense`.
         batches: An iterable. Without a `basis=`, `ekfac` goes through it twice, and so keeps the batches
             of an iterator in memory. `operator` always keeps them.
-        key: For `kind="sampled"`. Each batch gets draws of its own.
+        key: For a random `kind`. Each batch gets draws of its own.
         progress: Show a progress bar.
         **options: The structure's other keywords, such as `kind`.
 

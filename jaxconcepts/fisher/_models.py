@@ -128,7 +128,7 @@ def diagonal(
 ) -> Diagonal:
     """The diagonal of the Fisher matrix: exact for any model, and fast where `explain` finds layers.
 
-    The arguments are those of `dense`. A model whose examples interact needs `kind="sampled"`.
+    The arguments are those of `dense`. A model whose examples interact needs a random `kind`.
 
     Examples:
         >>> batch = np.array([[1.0, 0.0], [1.0, 2.0]]), None
@@ -159,7 +159,7 @@ def kfac(
 
     `a` is a row of the layer's inputs and `g` the cotangent of its outputs, pooled over positions and uses.
     The arguments are those of `dense`, and an axis wider than `max_factor` gets a diagonal factor.
-    A model whose examples interact needs `kind="sampled"`.
+    A model whose examples interact needs a random `kind`.
 
     Examples:
         >>> batch = np.array([[1.0, 0.0], [1.0, 2.0]]), None

@@ -12,11 +12,14 @@ from jaxconcepts._core import (
     Batch,
     Model,
     PyTree,
+    align,
     as_batch,
     check_like,
     chunk_entries,
     count_examples,
     in_range,
+    nan_where,
+    refuse_if,
     unpack,
 )
 from jaxconcepts._network import INPUT, OUTPUT, Chunk, Layer, has_disjoint_rows
@@ -30,6 +33,10 @@ from jaxconcepts.risk import split_terms
 
 _QUERY_CHUNKS = 4
 """The queries that are held at once may take as much as this many chunks. More take more passes."""
+_ROUNDING = (
+    "the scores rest on eigenvalues of the matrix that rounding has destroyed; raise damping, centre and "
+    "scale the inputs, or turn on `jax_enable_x64`"
+)
 
 
 def influence(
@@ -59,7 +66,8 @@ def influence(
         queries: A batch.
         data: A batch or an iterable of batches. Queries are held in blocks of 256 MiB on a CPU, and with
             more than one block the batches are kept in memory.
-        damping: At least 0.
+        damping: At least 0. Too little to outweigh the rounding of `matrix` is refused, and under `jit`
+            gives NaN.
         mask: By default the one that `matrix` was made with.
         chunk_size: How many examples to take at once. The default bounds the working memory.
         progress: Show a progress bar.
@@ -87,7 +95,8 @@ def influence(
         own_model, own_likelihood, batch = terms[name]
         if sizes[name] > block:
             batch = jax.tree.map(lambda leaf: leaf[start : start + block] if leaf.ndim else leaf, batch)
-        solved = _solved(own_model, own_likelihood, params, batch, options, matrix, damping)
+        solved, lost = _solved(own_model, own_likelihood, params, batch, options, matrix, damping)
+        refuse_if(lost, _ROUNDING)
         scores = over_batches(
             lambda own: _scores(model, likelihood, params, own, options, solved), batches, progress
         )
@@ -127,7 +136,10 @@ def self_influence(
     def of_batch(batch: Batch) -> PyTree:
         return _self_scores(model, likelihood, params, batch, options, matrix, damping)
 
-    return _joined(over_batches(of_batch, batches_of("data", data, likelihood), progress), 0)
+    scores, lost = _joined(over_batches(of_batch, batches_of("data", data, likelihood), progress), 0)
+    for own in jax.tree.leaves(lost):
+        refuse_if(own, _ROUNDING)
+    return scores
 
 
 def _prepared(
@@ -143,22 +155,23 @@ def _joined(parts: list[PyTree], axis: int) -> PyTree:
 
 def _inverse(problem: Problem, matrix: Any, damping: Array) -> Any:
     check_like("params", problem.template(), "the matrix, with its mask", template_of(matrix))
-    return inverse_of(matrix, damping)
+    return inverse_of(matrix, damping, trusts_spectra=True)
 
 
 @on_problem
-def _solved(problem: Problem, matrix: Any, damping: Array) -> Solved:
+def _solved(problem: Problem, matrix: Any, damping: Array) -> tuple[Solved, Array]:
     inverse = _inverse(problem, matrix, damping)
     bases: list[Basis | None] = []  # The same for every chunk.
 
-    def statistic(chunk: Chunk) -> tuple[None, list[Array]]:
+    def statistic(chunk: Chunk) -> tuple[None, PyTree]:
         vectors, bases[:] = inverse.solved(chunk.gradients)
-        return None, vectors
+        lost = inverse.quadratic(chunk.gradients)[1]
+        return None, ([nan_where(align(lost, leaf.ndim), leaf) for leaf in vectors], lost)
 
-    _, vectors = over_examples(
+    _, (vectors, lost) = over_examples(
         problem, problem.terms[0], statistic, lambda layer: 2 * layer.size, inverse.more_entries
     )
-    return Solved([leaf[:, 0] for leaf in vectors], bases)
+    return Solved([leaf[:, 0] for leaf in vectors], bases), jnp.any(lost)
 
 
 @on_problem
@@ -173,8 +186,14 @@ def _scores(problem: Problem, solved: Solved) -> PyTree:
 
 
 @on_problem
-def _self_scores(problem: Problem, matrix: Any, damping: Array) -> PyTree:
+def _self_scores(problem: Problem, matrix: Any, damping: Array) -> tuple[PyTree, PyTree]:
+    """With those that rounding has destroyed, which are NaN."""
     inverse = _inverse(problem, matrix, damping)
-    return map_examples(
-        problem, lambda chunk: inverse.quadratic(chunk.gradients)[0], inverse.entries, inverse.more_entries
+
+    def statistic(chunk: Chunk) -> Array:
+        return jnp.stack(inverse.quadratic(chunk.gradients), -1)
+
+    both = map_examples(problem, statistic, inverse.entries, inverse.more_entries)
+    return jax.tree.map(lambda own: nan_where(own[1] > 0, own[0]), both), jax.tree.map(
+        lambda own: own[1] > 0, both
     )

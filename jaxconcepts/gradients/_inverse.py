@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, PyTree
+from jaxconcepts._core.numerics import nonzero
 from jaxconcepts._network import Gradients, Layer, LayerGradients, Layout, LeafGradients
 from jaxconcepts.fisher.estimators import formed_entries, in_bases
 from jaxconcepts.matrices import Basis, template_of
 
 ENTRY_ROUNDINGS = 4
 """How many units in the last place a long sum of products is taken to be off by."""
+MAX_ERROR = 0.1
+"""A form that rounding may have moved by more than this share is lost."""
 
 
 class Solved(NamedTuple):
@@ -33,7 +36,8 @@ class LayerwiseInverse:
 
     more_entries = 0
 
-    def __init__(self, matrix: Any, damping: Array) -> None:
+    def __init__(self, matrix: Any, damping: Array, trusts_spectra: bool) -> None:
+        self._trusts_spectra = trusts_spectra
         self._bases, self._spectrum = matrix.bases, jax.tree.leaves(matrix.spectrum)
         self._metrics = [1 / (values + jnp.astype(damping, values.dtype)) for values in self._spectrum]
 
@@ -41,7 +45,7 @@ class LayerwiseInverse:
         return 2 * formed_entries(layer)
 
     def quadratic(self, gradients: Sequence[Gradients]) -> tuple[Array, Array]:
-        """`gᵀ(F + damping·I)⁻¹g` as `(E, K)`, and how far the rounding of `F` may have moved it."""
+        """`gᵀ(F + damping·I)⁻¹g` as `(E, K)`, and where the rounding of `F` has destroyed it."""
         rotated = in_bases(gradients, self._bases)
         errors = [
             rounding * metric**2 for rounding, metric in zip(self._roundings(), self._metrics, strict=True)
@@ -50,7 +54,7 @@ class LayerwiseInverse:
             functools.reduce(jnp.add, [own.squared_norms(m) for own, m in zip(rotated, metrics, strict=True)])
             for metrics in (self._metrics, errors)
         )
-        return value, error
+        return value, error > MAX_ERROR * value
 
     def root(self, gradients: Sequence[Gradients]) -> Array:
         """`(E, K, any)`, whose rows have the inner products that the gradients have in the inverse."""
@@ -96,6 +100,8 @@ class LayerwiseInverse:
             largest = sum(
                 (jnp.max(matrices, axis, keepdims=True) for axis in sides), jnp.zeros_like(matrices)
             )
+            if self._trusts_spectra:
+                largest *= _is_outer_product(matrices)
             return jnp.finfo(values.dtype).eps * layout.from_matrices(largest)
 
         return list(map(of_leaf, self._bases, self._spectrum))
@@ -124,7 +130,7 @@ class WholeInverse:
         )
         # An entry of F is off by a few roundings of the geometric mean of its two diagonal entries.
         error = sum(own.squared_norms(diagonal) for own, diagonal in zip(solved, self._diagonal, strict=True))
-        return jnp.asarray(value), jnp.asarray(self._rounding() * error)
+        return jnp.asarray(value), self._rounding() * jnp.asarray(error) > MAX_ERROR * value
 
     def root(self, gradients: Sequence[Gradients]) -> Array:
         solved = map(LeafGradients, self.solved(gradients)[0])
@@ -153,10 +159,20 @@ class WholeInverse:
         return ENTRY_ROUNDINGS * float(jnp.finfo(self._diagonal[0].dtype).eps)
 
 
-def inverse_of(matrix: Any, damping: Array) -> LayerwiseInverse | WholeInverse:
+def inverse_of(
+    matrix: Any, damping: Array, *, trusts_spectra: bool = False
+) -> LayerwiseInverse | WholeInverse:
+    """`trusts_spectra` takes EKFAC's as exact, which it is in its basis, however rounding has turned that."""
     if hasattr(matrix, "decomposed"):
-        return LayerwiseInverse(matrix.decomposed(), damping)
+        return LayerwiseInverse(matrix.decomposed(), damping, trusts_spectra)
     return WholeInverse(matrix, damping)
+
+
+def _is_outer_product(spectra: Array) -> Array:
+    """For each block, whether its spectrum is that of two factors, and not one that was measured."""
+    shares = spectra / nonzero(jnp.sum(spectra, (1, 2), keepdims=True))
+    products = jnp.sum(shares, 1, keepdims=True) * jnp.sum(shares, 2, keepdims=True)
+    return jnp.all(jnp.isclose(shares, products, 1e-3, 1e-20), (1, 2), keepdims=True)
 
 
 def _matrix_root(covariance: Array) -> Array:

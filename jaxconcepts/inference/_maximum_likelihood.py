@@ -51,8 +51,8 @@ def maximum_likelihood(
 ) -> Estimate:
     """Fit a model by maximum likelihood, with standard errors from the inverse Fisher information.
 
-    The method is Fisher scoring within a trust region, over chunks of rows, and never loses digits to the
-    square of the Jacobian's condition number. Data in 64 bits are fitted in 64 bits outside `jit` and `vmap`.
+    The method is Fisher scoring within a trust region, over chunks of rows, and keeps two thirds of the
+    digits that QR would. Data in 64 bits are fitted in 64 bits outside `jit` and `vmap`.
 
     An unknown dispersion is estimated as statsmodels does. For `gaussian()` it is `RSS/(n − rank)`, where n
     is the total weight times the outputs of an observation, and tests then use Student's t.

@@ -71,7 +71,7 @@ def scale_by_fisher(
             that plainly do not interact, else `"sampled"`.
         decay: The share of the old estimate that each refresh keeps.
         refresh_every: The longest pause between two estimates. Early pauses are shorter.
-        key: For `"sampled"`. It lives on in the state.
+        key: For a random `kind`. It lives on in the state.
         mask: As in optax, the leaves to precondition. The others get updates of zero.
         axis_name: Under `shard_map`, the axis over which the batch is split.
 

@@ -1,9 +1,10 @@
 """`fit`: its arguments, and its pauses for the progress bar and the callback."""
 
+import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -29,9 +30,9 @@ from jaxconcepts.train._batches import BatchSize, Dataset
 from jaxconcepts.train._loop import ArrayLoop, BlockLoop, Loop, StepLoop, strongly_typed
 from jaxconcepts.train._result import FitResult, Position
 from jaxconcepts.train._shuffle import seed_of
-from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point
-from jaxconcepts.train._streams import is_stream
-from jaxconcepts.train._task import Task
+from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, BAD_UPDATE, Point, Stepper
+from jaxconcepts.train._streams import checked, is_stream
+from jaxconcepts.train._task import Task, integers_as_floats
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 _LONGEST_STRIDE = 4096
@@ -68,7 +69,8 @@ def fit(
         objective: `(params, batch) -> loss` or, given a `model_state`,
             `(params, batch, model_state, key) -> (loss, model_state)`. Either may return a pytree of metrics
             as a further, last result.
-        params: Where to start.
+        params: Where to start. Integers become floats, unless the objective needs them as they are.
+            Then they stay fixed.
         optimizer: Any optax optimizer. Its `update` gets the extras `value`, `grad`, `value_fn` and `batch`.
         data: A pytree with examples along axis 0, which may be sharded. Or an iterator or a loader, which
             gives each step its batch; the run ends if it does.
@@ -111,18 +113,25 @@ def fit(
         raise ValueError(f"callback must be a function of the result so far, got {callback!r}")
     if callback is not None and is_transformed():
         raise ValueError("callback must be None under `jit` and `vmap`, where a run cannot pause")
+    if resume is not None and not isinstance(resume, FitResult):
+        raise ValueError(f"resume must be a result of `fit`, got {type(resume).__name__}")
     task = Task.of(objective, optimizer, model_fn, axis_name)
     loop: Loop
     if is_stream(data):
         _check_stream(batch_size, target_loss)
-        start, opt_state = _start(params, model_state, key, resume, task, None)
-        loop = (StepLoop if _is_large(start.params) else BlockLoop)(task, start, opt_state, steps, iter(data))
+        batches = iter(data)
+        first = list(itertools.islice(batches, 1)) if steps != 0 and _is_mixed(as_arrays(params)) else []
+        start, opt_state = _start(params, model_state, key, resume, task, None, lambda _: map(checked, first))
+        kind = StepLoop if _is_large(start.params) else BlockLoop
+        loop = kind(task, start, opt_state, steps, itertools.chain(first, batches))
     else:
         assert steps is not None
         dataset = Dataset.of(data, batch_size)
-        start, opt_state = _start(params, model_state, key, resume, task, batch_size)
-        if batch_size is not None and start.position.key_data is None:
+        if batch_size is not None and (key if resume is None else resume.position.key_data) is None:
             raise ValueError("key must be a random key when a batch_size is given, got None")
+        start, opt_state = _start(
+            params, model_state, key, resume, task, batch_size, lambda position: [dataset.batch(position)]
+        )
         target_loss = None if target_loss is None else in_range("target_loss", target_loss, -math.inf)
         if _is_large(start.params) and steps and target_loss is None and not is_transformed():
             loop = StepLoop(task, start, opt_state, int(steps), dataset)
@@ -138,6 +147,10 @@ def fit(
 
 def _is_large(params: PyTree) -> bool:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(params)) > _LARGE_MODEL_BYTES
+
+
+def _is_mixed(params: PyTree) -> bool:
+    return len(set(map(is_floating, jax.tree.leaves(params)))) > 1
 
 
 def _check_stream(batch_size: BatchSize, target_loss: ArrayLike | None) -> None:
@@ -159,18 +172,24 @@ def _start(
     resume: FitResult | None,
     task: Task,
     batch_size: BatchSize,
+    first_batches: Callable[[Position], Iterable[PyTree]],
 ) -> tuple[Point, optax.OptState | None]:
     """The first point and, on resuming, the optimizer's state."""
     params = as_arrays(params)
     jax.eval_shape(lambda: as_float_tree("params", params))
-    params = strongly_typed(jax.tree.map(lambda leaf: leaf if is_floating(leaf) else leaf * 1.0, params))
     zero = np.zeros((), np.int32)
     counts = jax.tree.map(lambda _: zero, batch_size) if isinstance(batch_size, dict) else zero
     if resume is None:
         position = Position(zero, counts, counts, None if key is None else seed_of(key))  # type: ignore[arg-type]
-        return strongly_typed(Point(params, as_arrays(model_state), position)), None
-    if not isinstance(resume, FitResult):
-        raise ValueError(f"resume must be a result of `fit`, got {type(resume).__name__}")
+        given = Point(params, as_arrays(model_state), position)
+        point = strongly_typed(given._replace(params=integers_as_floats(params)))
+        if not _is_mixed(params):
+            return point, None
+        try:
+            jax.eval_shape(lambda: [Stepper(task).evaluate(point, own) for own in first_batches(position)])
+        except (TypeError, ValueError, IndexError):  # They must be indices or counters.
+            point = strongly_typed(given)
+        return point, None
     point, opt_state = as_arrays(
         (Point(resume.params, resume.model_state, resume.position), resume.opt_state)
     )

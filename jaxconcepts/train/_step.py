@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, PyTree, as_float, cast_like, check_like
+from jaxconcepts._core import Array, PyTree, as_float, cast_like, check_like, is_floating
 from jaxconcepts.train._result import Position
 from jaxconcepts.train._shuffle import stream_key
-from jaxconcepts.train._task import Task
+from jaxconcepts.train._task import Task, integers_as_floats
 
 # A run's status. From `REACHED` on, a step was begun and given up.
 RUNNING, CONVERGED, REACHED, BAD_LOSS, BAD_GRADIENT, BAD_UPDATE = range(6)
@@ -72,9 +72,9 @@ class Stepper:
 
         def update(grads: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
             arguments = point.params, batch, point.model_state, self._key(point)
-            updates, new = self.task.update(loss, grads, opt_state, *arguments)
+            updates, new = self.task.update(loss, integers_as_floats(grads), opt_state, *arguments)
             new = _keep_types("the optimizer's state", new, opt_state)
-            return optax.apply_updates(point.params, updates), new
+            return _of_floats(optax.apply_updates, point.params, updates), new
 
         params, opt_state = jax.lax.cond(status == RUNNING, update, lambda *same: same, grads, run.opt_state)
         status = _with_fault_unless(_stays_finite(point.params, params), BAD_UPDATE, status)
@@ -87,8 +87,11 @@ class Stepper:
 
         def gradient() -> PyTree:
             (grads,), axis_name = pull_back(jnp.ones_like(loss)), self.task.axis_name
+            zeros = jax.tree.map(jnp.zeros_like, point.params)
             # They differ between devices without `check_vma`.
-            return grads if axis_name is None else jax.lax.pmean(grads, axis_name)
+            return _of_floats(
+                lambda _, g: g if axis_name is None else jax.lax.pmean(g, axis_name), zeros, grads
+            )
 
         return loss, gradient, aux
 
@@ -98,6 +101,11 @@ class Stepper:
             return None
         key = stream_key(key_data, 1, step)
         return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+
+
+def _of_floats(function: Callable[[Array, Array], Array], tree: PyTree, other: PyTree) -> PyTree:
+    """The function of each pair of leaves, but the integers of `tree` as they are."""
+    return jax.tree.map(lambda leaf, own: function(leaf, own) if is_floating(leaf) else leaf, tree, other)
 
 
 def _with_fault_unless(fine: Array, fault: int, status: Array) -> Array:

@@ -1,5 +1,6 @@
 """The user's objective and optimizer, as functions of arrays alone."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from jaxconcepts._core import (
     as_float_tree,
     axis_size,
     freeze,
+    is_floating,
     jaxprs,
     psum,
     thaw,
@@ -63,7 +65,18 @@ class Task(NamedTuple):
             extras |= {} if model_fn is None else {"model_fn": bound(model_fn)}
             return optimizer.update(grads, opt_state, params, **extras)
 
-        return cls(evaluate, update, optimizer.init, axis_name)
+        def init(params: PyTree) -> optax.OptState:
+            if not all(map(is_floating, jax.tree.leaves(params))):
+                # optax's moments take their leaf's type, but an optimizer that runs the model needs indices.
+                with contextlib.suppress(TypeError, ValueError, IndexError):
+                    return optimizer.init(integers_as_floats(params))
+            return optimizer.init(params)
+
+        return cls(evaluate, update, init, axis_name)
+
+
+def integers_as_floats(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf if is_floating(leaf) else leaf * 1.0, tree)
 
 
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """Per-example gradients in every form of call. The collection of models is in `tests/fisher/test_zoo.py`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +64,35 @@ def test_influence_in_every_structure_under_a_mask(structure, gradients):
     want = free @ np.linalg.solve(np.float64(matrix.to_dense()) + 0.1 * np.eye(35), free.T)
     assert_close(jc.gradients.influence(*ARGUMENTS, matrix, BATCH, BATCH, damping=0.1), want, 1e-3)
     assert_close(jc.gradients.self_influence(*ARGUMENTS, matrix, BATCH, damping=0.1), np.diag(want), 1e-3)
+
+
+@pytest.mark.parametrize("structure", ["dense", "kfac"])
+def test_influence_that_rounding_has_destroyed_is_refused(structure):
+    rng, gaussian = np.random.default_rng(0), jc.likelihoods.gaussian(1.0)
+    batch = np.float32(np.c_[np.ones(50), rng.uniform(2000, 2001, 50)]), np.float32(rng.normal(size=50))
+    arguments = jnp.inner, gaussian, jnp.zeros(2)
+    matrix = getattr(jc.fisher, structure)(*arguments, batch)
+    for function, data in ((jc.gradients.self_influence, [batch]), (jc.gradients.influence, [batch, batch])):
+        scores = functools.partial(function, *arguments, matrix, *data, damping=1e-8)
+        with pytest.raises(ValueError, match="rounding has destroyed"):
+            scores()
+    assert np.isnan(jax.jit(scores)()).any()
+
+
+def test_a_measured_spectrum_takes_the_least_damping():
+    rng = np.random.default_rng(0)
+    x, w, labels = (
+        np.float32(rng.normal(size=(8, 20))),
+        np.float32(rng.normal(size=(20, 3)) / 4),
+        np.arange(8) % 3,
+    )
+    arguments = lambda w, x: x @ w, CATEGORICAL, w
+    matrix = jc.fisher.ekfac(*arguments, (x[:4], None))
+    got = jc.gradients.self_influence(*arguments, matrix, (x, labels), damping=1e-7)
+    # All but a millionth of a held-out score comes from the inputs that the matrix has never seen.
+    unseen = x[4:] - x[4:] @ np.linalg.pinv(np.float64(x[:4])) @ x[:4]
+    residuals = jax.nn.softmax(x[4:] @ w) - np.eye(3)[labels[4:]]
+    np.testing.assert_allclose(got[4:], (unseen**2).sum(1) * (residuals**2).sum(1) / 1e-7, rtol=1e-3)
 
 
 def test_influence_with_blocks_of_queries_and_a_loader_that_runs_once(gradients, monkeypatch):

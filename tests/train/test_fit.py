@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxconcepts import layers, losses, optim, risk
+from jaxconcepts import layers, likelihoods, losses, optim, risk
 from jaxconcepts.train import batches, fit
 
 DATA = np.float32([[1, 4], [2, 5], [5, 1], [4, 2]]), np.float32([19, 26, 19, 20])
@@ -278,3 +278,20 @@ def test_bad_arguments_are_named(change, message):
         fit(
             **{"objective": squares, "params": START, "optimizer": DESCENT, "data": DATA, "steps": 1} | change
         )
+
+
+@pytest.mark.parametrize("is_natural", [False, True], ids=["adamw on a stream", "natural gradient"])
+def test_indices_among_the_parameters_stay_fixed(is_natural):
+    def model(params, x):
+        return x[:, params["columns"]] @ params["w"]
+
+    def objective(params, batch):
+        return risk.nll(model, gaussian, params, batch)
+
+    x, gaussian = np.float32(np.random.default_rng(0).normal(size=(20, 3))), likelihoods.gaussian()
+    batch, start = (x, 2 * x[:, 2] - x[:, 1]), {"columns": np.array([2, 1]), "w": np.zeros(2)}
+    optimizer = optim.natural_gradient(model, gaussian, batch) if is_natural else optax.adamw(0.1)
+    result = fit(objective, start, optimizer, batch if is_natural else iter([batch] * 200), steps=200)
+    assert result.steps == 200
+    np.testing.assert_array_equal(result.params["columns"], np.int32([2, 1]), strict=True)
+    np.testing.assert_allclose(result.params["w"], [2, -1], atol=1e-2)

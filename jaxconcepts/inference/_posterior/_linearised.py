@@ -25,9 +25,6 @@ from jaxconcepts.fisher.estimators import formed_entries, unit_vectors
 from jaxconcepts.gradients import inverse_of
 from jaxconcepts.matrices import decomposed, mask_of
 
-MAX_ERROR = 0.1
-"""A variance that rounding may have moved by more than this share is refused."""
-
 # Each draw also serves with the other sign, which removes the error that is odd in it.
 _PAIRS = 256
 _PAIRS_FOR_FEW_OUTPUTS = 1024
@@ -65,8 +62,7 @@ class OutputDistribution:
         def split() -> tuple[Array, Array]:
             return self._map(inverse, self._seeds, lambda chunk: inverse.quadratic(chunk.gradients))
 
-        variances, errors = by_interaction(self._model, split, None)
-        lost = errors > MAX_ERROR * variances
+        variances, lost = by_interaction(self._model, split, None)
         means = map_chunks(self._model, lambda inputs: self._model.apply(self._model.leaves, inputs))
         return means, self._shaped(nan_where(lost, variances / self._count)), jnp.any(lost)
 
