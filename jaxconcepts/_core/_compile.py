@@ -107,7 +107,7 @@ def pinned(
 
 def is_tracing() -> bool:
     """Whether operations are being gathered into a program, as under `jit`, rather than run."""
-    return not is_concrete(jax.lax.neg(np.int32(0)))
+    return is_transformed() and not is_concrete(jax.lax.neg(np.int32(0)))
 
 
 def is_transformed() -> bool:

@@ -49,7 +49,7 @@ class NegativeBinomial(Family):
     def nll(self, outputs: ArrayLike, targets: ArrayLike) -> Array:
         outputs, targets = same_shape(outputs=outputs, targets=targets)
         valid = (targets >= 0) & (targets < jnp.inf) & ~jnp.isnan(outputs)
-        loss = functools.partial(_nll, dispersion=self._dispersion(outputs))  # A scalar stays one.
+        loss = functools.partial(_nll, dispersion=self._dispersion(outputs))
         return per_observation(only_valid(loss, valid, outputs, targets))
 
     @compiled()
@@ -119,13 +119,16 @@ def _nll(log_mean: Array, y: Array, dispersion: Array) -> Array:
     like_gamma = above / positive + y * (below + jnp.log(positive))
     kernel = jnp.where(wide, like_gamma, like_poisson)
     plain = kernel - log_rising(y, dispersion) + log_factorial(y)
+    accurate = _accurate_nll(*jax.lax.stop_gradient((mean, log_mean, y, dispersion)))
+    return jnp.where(overflows, jnp.inf, refined(plain, jnp.where(y == 0, kernel, accurate)))
 
-    # The terms of size y log y cancel on paper in the divergence from the mean that equals the count.
+
+def _accurate_nll(mean: Array, log_mean: Array, y: Array, dispersion: Array) -> Array:
+    """The terms of size y log y cancel on paper in the divergence from the mean that equals the count."""
     spread = y * dispersion
     errors = stirling_error(dispersion) - stirling_error(dispersion / (1 + spread))
     least = least_poisson_nll(y) + jnp.log1p(spread) / 2 + errors
-    accurate = _kl(y, log(y), log_mean, log_ratio(mean, log_mean, y), dispersion) + least
-    return jnp.where(overflows, jnp.inf, refined(plain, jnp.where(y == 0, kernel, accurate)))
+    return _kl(y, log(y), log_mean, log_ratio(mean, log_mean, y), dispersion) + least
 
 
 def _kl(p: Array, log_p: Array, log_q: Array, gap: Array, dispersion: Array) -> Array:

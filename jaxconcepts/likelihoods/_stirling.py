@@ -2,9 +2,10 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array
+from jaxconcepts._core import Array, align
 from jaxconcepts._core.numerics import kl_terms, nonzero, polynomial
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -38,7 +39,22 @@ def _shifted(x: Array) -> tuple[Array, Array]:
     """`z = x + k` within the series' reach, and the series there less `log(z!/(x!·zᵏ))`."""
     z = x + _series_start(x)
     inverse = 1 / z
-    return z, _series(inverse) - jnp.log(math.prod(1 - i * inverse for i in range(1, _series_start(x))))
+    return z, _series(inverse) - _log_falling(inverse)
+
+
+@jax.custom_jvp
+def _log_falling(inverse: Array) -> Array:
+    """`Σ log(1 − i·inverse)` for i below the series' start."""
+    return jnp.log(math.prod(1 - i * inverse for i in range(1, _series_start(inverse))))
+
+
+def _log_falling_slope(tangent: Array, _: Array, inverse: Array) -> Array:
+    """As one sum, which compiles far sooner than the product rule's terms."""
+    i = align(jnp.arange(1, _series_start(inverse), dtype=inverse.dtype), inverse.ndim + 1)
+    return jnp.sum(i / (i * inverse[None] - 1), 0) * tangent
+
+
+_log_falling.defjvps(_log_falling_slope)
 
 
 def least_poisson_nll(count: Array) -> Array:
