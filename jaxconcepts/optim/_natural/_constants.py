@@ -12,10 +12,10 @@ class Constants:
     floor: float = 0.1
     repeated_floor: float = 0.004
     """For the factor of the inputs, which a repeated batch shows exactly."""
-    floor_for_scarcity: float = 3.0
+    floor_for_scarcity: float = 4.0
     """A layer's floor rises by this for each weight that it has for each number observed."""
     largest_floor: float = 10.0
-    outputs_share: float = 0.15
+    outputs_share: float = 0.2
     """Of that rise, for the factor of the outputs."""
     tail_floor: float = 0.5
     """Stands for the eigenvalues that a wide factor's low-rank inverse leaves out."""
@@ -25,13 +25,13 @@ class Constants:
     damping_share: float = 1e-3
     """Of the damping, in an approximate matrix. With all of it, the first steps are plain gradients, which
     saturate a deep net's units."""
-    curvature_decay: float = 0.6
+    curvature_decay: float = 0.5
     pause_growth: float = 0.7
     """On a stream, the pause between two estimates for each step taken so far."""
     conjugate_gradient_steps: int = 20
 
     # Steps on a stream.
-    momentum: float = 0.8
+    momentum: float = 0.75
     nats: float = 5e-4
     """A step's divergence for each number predicted, in a layer of 4,096 weights."""
     size_exponent: float = 0.65
@@ -48,7 +48,7 @@ class Constants:
     warm_up: float = 10.0
     annealing: float = 500.0
     """After this many steps, the length falls as `1/√t`."""
-    cool_down: float = 0.6
+    cool_down: float = 0.7
     """The last share of a run of known length, over which it falls linearly to 0."""
 
     # Steps by the quadratic model.

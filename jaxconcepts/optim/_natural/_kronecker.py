@@ -40,6 +40,8 @@ class Deflation(NamedTuple):
     """The inverse `scale·(I − U Uᵀ)` of a factor's leading eigenspace plus a multiple of the identity."""
 
     vectors: Array
+    transposed: Array
+    """`Uᵀ` again. On a CPU a product takes three times as long if it has to transpose its left side."""
     scale: Array
 
 
@@ -133,7 +135,8 @@ class _Side(NamedTuple):
 
     def inverse(self, root: Array) -> Array | Deflation:
         if self.sketch is not None:
-            return Deflation(blockwise(lambda a, b: a @ b.T, self.sketch, root), 1 / self.shift)
+            vectors = blockwise(lambda a, b: a @ b.T, self.sketch, root)
+            return Deflation(vectors, vectors.mT, 1 / self.shift)
         return root**2 if root.ndim == 2 else blockwise(lambda a: a.T @ a, root)
 
 
@@ -160,11 +163,11 @@ def _sides(
 def _product(inverses: LayerFactors, matrix: Array) -> Array:
     left, right = inverses
     if isinstance(left, Deflation):
-        matrix = left.scale * (matrix - left.vectors @ (left.vectors.T @ matrix))
+        matrix = left.scale * (matrix - left.vectors @ (left.transposed @ matrix))
     else:
         matrix = left[:, None] * matrix if left.ndim == 1 else left @ matrix
     if isinstance(right, Deflation):
-        return right.scale * (matrix - (matrix @ right.vectors) @ right.vectors.T)
+        return right.scale * (matrix - (matrix @ right.vectors) @ right.transposed)
     return matrix * right[None] if right.ndim == 1 else matrix @ right
 
 

@@ -119,6 +119,7 @@ def _propose(
     preconditioner, count = PRECONDITIONERS[setup.structure], state.count
     problem = with_directions(preconditioner, setup.problem(params, batch, state.curvature.key()))
     gradients, dtype = optax.tree.cast(gradients, state.damping.dtype), state.damping.dtype
+    # No direction waits for this, so a layer's can be found while the backward pass is still under way.
     usable = is_finite((gradients[0], value))
 
     repetition, repeats = state.repetition.after(checksum_of(batch, setup.axis_name))
@@ -138,7 +139,7 @@ def _propose(
         count,
         pause_after(count, 1 if preconditioner.is_exact else options.refresh_every, growth),
         jnp.where(is_noisy, CONSTANTS.curvature_decay ** jnp.maximum(easing.pace, 0.1), 0),
-        usable,
+        jnp.isfinite(value),
     )
     # Nesterov's momentum, as it is written for stochastic gradients. What led to a failed step is forgotten.
     momentum = CONSTANTS.momentum if preconditioner.is_exact else _lengths.momentum(observations)
@@ -147,7 +148,7 @@ def _propose(
         jnp.where(forgets, 0, momentum).astype(dtype),
         tuple(jax.tree.leaves(state.gradients)),
     )
-    summed = optax.tree.where(usable, optax.tree.add_scale(gradients[0], kept, before), before)
+    summed = optax.tree.add_scale(gradients[0], kept, before)
     vector = optax.tree.add_scale(gradients[0], kept, summed)
     blocks = preconditioner.blocks(problem, curvature, vector, damping)
 
@@ -188,7 +189,7 @@ def _propose(
         step_size=-step.multiples[0],
         momentum=step.multiples[1],
         faults=jnp.where(is_sound, 0, state.faults + jnp.isfinite(value)),
-        gradients=like(state.gradients, summed),
+        gradients=like(state.gradients, optax.tree.where(usable, summed, before)),
         curvature=curvature,
         review=step.review,
         repetition=optax.tree.where(usable, repetition, state.repetition),
