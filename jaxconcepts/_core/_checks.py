@@ -71,7 +71,7 @@ def check_flag(name: str, value: Any) -> None:
 
 def refuse_if(fault: ArrayLike | None, message: str) -> None:
     """Raise if the fault is known now. Under `jit` it is not, and the caller's result must be NaN."""
-    if fault is not None and is_concrete(fault) and np.any(fault):
+    if fault is not None and is_concrete(fault) and np.asarray(fault).any():
         raise ValueError(message)
 
 

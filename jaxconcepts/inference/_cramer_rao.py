@@ -55,20 +55,34 @@ def _bound(matrix: Dense, count: Array) -> tuple[Array, Array]:
     scales = jnp.outer(scale, scale)  # With a unit diagonal, the rank does not depend on the units.
     correlation = information / scales
 
-    # Eigenvectors have no derivative at a repeated eigenvalue, so they only serve to fill the null space.
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(correlation))
-    cutoff = ROUNDINGS * jnp.finfo(values.dtype).eps * jnp.max(values, initial=1)
-    null = jnp.where(values[None, :] <= cutoff, vectors, 0)
-    projector = jnp.matmul(null, null.T, precision="highest")
+    projector, free, is_semidefinite = _null_space(jax.lax.stop_gradient(correlation))
     inverse = jnp.linalg.inv(correlation + projector) - projector
 
     bound = (inverse + inverse.T) / 2 / scales / nonzero(count)
-    free = unidentified(values, vectors, cutoff)
     bound = mark_unidentified(bound, free | (count == 0))
     # In float32 a column of years is as good as collinear with the intercept.
-    lost = jnp.any(free & (diagonal != 0)) & (count != 0) & (values.dtype.itemsize < 8)
-    is_semidefinite = jnp.all(values >= -ROUNDINGS * cutoff)
+    lost = jnp.any(free & (diagonal != 0)) & (count != 0) & (bound.dtype.itemsize < 8)
     return jnp.where(is_semidefinite & ~lost, bound, jnp.nan), is_semidefinite & lost
+
+
+def _null_space(correlation: Array) -> tuple[Array, Array, Array]:
+    """The projector onto it, the parameters in it, and whether no eigenvalue is negative."""
+    rounding = ROUNDINGS * jnp.finfo(correlation.dtype).eps
+
+    def by_eigenvectors() -> tuple[Array, Array, Array]:
+        # Under `vmap` it must wait its turn: on a CPU, two batched LAPACK calls at once block each other.
+        values, vectors = jnp.linalg.eigh(jnp.where(is_regular, 0, correlation))
+        cutoff = rounding * jnp.max(values, initial=1)
+        null = jnp.where(values[None, :] <= cutoff, vectors, 0)
+        projector = jnp.matmul(null, null.T, precision="highest")
+        return projector, unidentified(values, vectors, cutoff), jnp.all(values >= -ROUNDINGS * cutoff)
+
+    # Most matrices are clearly regular, which Cholesky's method shows in a tenth of the time.
+    margin = 2 * rounding * jnp.max(jnp.sum(jnp.abs(correlation), 0), initial=1)
+    lowered = correlation - margin * jnp.eye(len(correlation), dtype=correlation.dtype)
+    is_regular = jnp.isfinite(jnp.trace(jnp.linalg.cholesky(lowered)))
+    none = jnp.zeros_like(correlation), jnp.zeros_like(correlation[0], bool), is_regular
+    return jax.lax.cond(is_regular, lambda: none, by_eigenvectors)
 
 
 def standard_errors(matrix: Dense, *, num_observations: ArrayLike | None = None) -> PyTree:

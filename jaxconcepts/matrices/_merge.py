@@ -5,8 +5,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxconcepts._core import Array, check_like, compiled, divide, refuse_if
+from jaxconcepts._core import Array, check_like, compiled, divide, is_concrete, refuse_if
 
 M = TypeVar("M")
 
@@ -58,7 +59,7 @@ def total_count(matrix: Any, count: Any = None) -> Array:
 
 def _check_count(matrix: Any) -> None:
     refuse_if(
-        jnp.isnan(matrix.num_observations),
+        is_concrete(count := matrix.num_observations) and np.isnan(np.asarray(count)),
         "matrix must have one number of observations, got NaN: either its heads' total weights differ, and "
         "`pool_heads=True` adds their total information instead of their means, or a weight is negative or "
         "NaN",

@@ -18,6 +18,7 @@ from jaxconcepts._core import (
     is_none,
     precise,
     restricted,
+    shapes_of,
     with_split_results,
 )
 
@@ -30,6 +31,8 @@ MAX_DENSE_PARAMS = 32_768
 
 def template_of(matrix: Any) -> PyTree:
     """The shapes and types of the matrix's vectors."""
+    if "template" in getattr(matrix, "_fields", ()):  # A dense matrix holds them, which spares a trace.
+        return shapes_of(matrix.template)
     source = getattr(matrix, "diagonal", None) or getattr(matrix, "template", None)
     if not callable(source) or not hasattr(matrix, "matvec"):
         raise ValueError(

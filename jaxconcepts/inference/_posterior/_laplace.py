@@ -1,6 +1,7 @@
 """The Laplace approximation, from a Fisher matrix."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -142,8 +143,8 @@ def laplace(matrix: StoredMatrix, params: PyTree, prior_precision: ArrayLike | N
         )
     total_count(matrix)
     mask_of(matrix, params)
-    if isinstance(prior_precision, int | float):
-        positive("prior_precision", prior_precision)
+    if isinstance(prior_precision, int | float) and not 0 < prior_precision < math.inf:
+        raise ValueError(f"prior_precision must be positive and finite, got {prior_precision!r}")
     params, precision, lost = in_data_precision(
         lambda _: _prior(matrix, params, prior_precision), matrix, params
     )
