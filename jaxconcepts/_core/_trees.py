@@ -25,6 +25,12 @@ def nan_where(spoilt: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.where(spoilt, jnp.nan, leaf), tree)
 
 
+def has_finite_sum(tree: PyTree) -> Array:
+    """A NaN or an infinity shows in the sum, which XLA forms several times as fast as `all_finite`."""
+    leaves = jax.tree.leaves(tree)
+    return jnp.isfinite(sum(jnp.sum(leaf, dtype=jnp.result_type(leaf, jnp.float32)) for leaf in leaves))
+
+
 def all_finite(tree: PyTree) -> Array:
     finite = jax.tree.map(lambda leaf: jnp.all(jnp.isfinite(leaf)), tree)
     return jax.tree.reduce(jnp.logical_and, finite, jnp.array(True))

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxconcepts._core import Array, PyTree, is_key, zeros_for
+from jaxconcepts._core import Array, PyTree, has_finite_sum, is_key, zeros_for
 from jaxconcepts.optim._setup import Leaves
 
 PAUSE_GROWTH = 1 / 3
@@ -62,7 +61,7 @@ class Curvature(NamedTuple):
             estimates = self.estimates + 1
             matrix, inverse, noise = estimate(self, jnp.minimum(decay, self.estimates / estimates))
             new = Curvature(matrix, inverse, estimates, count + pause, self.key_data, noise)
-            return jax.lax.cond(is_finite((matrix, inverse, noise)), lambda: new, lambda: self)
+            return jax.lax.cond(has_finite_sum((matrix, inverse, noise)), lambda: new, lambda: self)
 
         return jax.lax.cond(usable & (count >= self.next_refresh), refresh, lambda: self)
 
@@ -70,8 +69,3 @@ class Curvature(NamedTuple):
 def pause_after(count: Array, longest: Any, growth: Any = PAUSE_GROWTH) -> Array:
     """Curvature changes fastest at the start, so the pauses between refreshes grow with the steps taken."""
     return jnp.minimum(longest, 1 + growth * count).astype(count.dtype)
-
-
-def is_finite(tree: PyTree) -> Array:
-    """A NaN or an infinity shows in the sum, which XLA forms several times as fast as `all(isfinite)`."""
-    return jnp.isfinite(optax.tree.sum(tree))

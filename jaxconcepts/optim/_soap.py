@@ -14,6 +14,7 @@ from jaxconcepts._core import (
     check_count,
     divide,
     in_range,
+    is_number,
     precise,
     with_auto_axes,
     zeros_for,
@@ -130,7 +131,7 @@ def soap(
 
 def _decaying(weight_decay: Any, mask: Any) -> optax.GradientTransformation:
     """Without a decay, `update` needs no `params`."""
-    if isinstance(weight_decay, int | float) and weight_decay == 0:
+    if is_number(weight_decay, 0):
         return optax.identity()
     return optax.add_decayed_weights(weight_decay, mask)
 

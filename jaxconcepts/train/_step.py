@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxconcepts._core import Array, PyTree, as_float, cast_like, check_like, is_floating
+from jaxconcepts._core import Array, PyTree, cast_like, check_like, has_finite_sum, is_floating
 from jaxconcepts.train._result import Position
 from jaxconcepts.train._shuffle import stream_key
 from jaxconcepts.train._task import Task, integers_as_floats
@@ -50,7 +50,7 @@ class Stepper:
     def is_sound(self, point: Point, batch: PyTree) -> Array:
         """Whether the loss and its gradient are finite."""
         loss, pull_back, _ = self._linearized(point, batch)
-        return jnp.isfinite(loss) & _has_finite_sum(pull_back())
+        return jnp.isfinite(loss) & has_finite_sum(pull_back())
 
     def step(
         self, run: Run, batch: PyTree, position: Position, target_loss: Array | float | None = None
@@ -68,7 +68,7 @@ class Stepper:
         # writes the gradient and then the new parameters over them, and updates the state in place.
         grads = jax.lax.cond(status == RUNNING, lambda _: pull_back(), lambda same: same, spare.params)
         if not _handles_bad_gradients(run.opt_state):
-            status = _with_fault_unless(_has_finite_sum(grads), BAD_GRADIENT, status)
+            status = _with_fault_unless(has_finite_sum(grads), BAD_GRADIENT, status)
 
         def update(grads: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
             arguments = point.params, batch, point.model_state, self._key(point)
@@ -113,11 +113,6 @@ def _with_fault_unless(fine: Array, fault: int, status: Array) -> Array:
     return jnp.where((status == RUNNING) & ~fine, fault, status)
 
 
-def _has_finite_sum(tree: PyTree) -> Array:
-    """A NaN or an infinity shows in the sum, which XLA forms several times as fast as `all(isfinite)`."""
-    return jnp.isfinite(sum(jnp.sum(as_float("params", leaf)) for leaf in jax.tree.leaves(tree)))
-
-
 def _stays_finite(old: PyTree, new: PyTree) -> Array:
     """Whether no entry has left the finite numbers. A constant `-inf`, such as a mask, never was in them."""
 
@@ -125,7 +120,7 @@ def _stays_finite(old: PyTree, new: PyTree) -> Array:
         sound = jax.tree.map(lambda a, b: jnp.all(jnp.isfinite(b) | (a == b)), old, new)
         return jax.tree.reduce(jnp.logical_and, sound, jnp.array(True))
 
-    quick = _has_finite_sum(new)
+    quick = has_finite_sum(new)
     return jax.lax.cond(quick, lambda: quick, by_entry)
 
 

@@ -47,7 +47,7 @@ class Solution(NamedTuple):
 
 def solve(problem: TotalLoss, start: Any, box: Box, options: FitOptions, *, is_density: bool) -> Solution:
     xp = namespace(start)
-    start, steps = _warm_start(problem, box.clip(start), box, options)
+    start, steps = _warm_start(problem, box.clip(start), box)
     if len(problem.units.targets) and not problem.has_one_scale:
         problem, start, steps = _balanced(problem, start, steps, box, options)
     search = minimize(problem, start, box, options.max_steps, options.tolerance)
@@ -80,7 +80,7 @@ def solve(problem: TotalLoss, start: Any, box: Box, options: FitOptions, *, is_d
     )
 
 
-def _warm_start(problem: TotalLoss, start: Any, box: Box, options: FitOptions) -> tuple[Any, Any]:
+def _warm_start(problem: TotalLoss, start: Any, box: Box) -> tuple[Any, Any]:
     xp = namespace(start)
     if xp is not np or any(term.size < _STRIDE * term.chunk_size for term in problem.terms):
         return start, xp.zeros((), np.int32)

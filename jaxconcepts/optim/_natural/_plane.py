@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import Array, count_devices, divide
+from jaxconcepts._core.numerics import finite_part
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Exact, Problem, Sampled, TracedTerm
 from jaxconcepts.optim._estimates import along, knows_fisher
@@ -84,7 +85,7 @@ def _rounding(problem: Problem) -> Array:
             return jnp.zeros(())
         outputs = term.model.apply(term.model.leaves, term.model.safe_inputs())
         heads = term.heads(term.observations, outputs)
-        errors = tuple(term.model.epsilon * jnp.where(jnp.isfinite(each), each, 0) for each in outputs)
+        errors = tuple(term.model.epsilon * finite_part(each) for each in outputs)
         return optax.tree.vdot(errors, problem.directions.product(heads, errors)) / 2
 
     return problem.mean(list(map(of_term, problem.terms)))

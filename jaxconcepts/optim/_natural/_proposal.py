@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxconcepts._core import Array, Batch, PyTree, divide, precise, with_auto_axes
+from jaxconcepts._core import Array, Batch, PyTree, divide, has_finite_sum, precise, with_auto_axes
 from jaxconcepts.fisher.estimators import Exact, Probed, Problem, Sampled
 from jaxconcepts.matrices import Dense
-from jaxconcepts.optim._curvature import PAUSE_GROWTH, Curvature, Estimated, is_finite, pause_after
+from jaxconcepts.optim._curvature import PAUSE_GROWTH, Curvature, Estimated, pause_after
 from jaxconcepts.optim._estimates import along, blend, knows_fisher
 from jaxconcepts.optim._natural import _lengths
 from jaxconcepts.optim._natural._constants import CONSTANTS
@@ -120,7 +120,7 @@ def _propose(
     problem = with_directions(preconditioner, setup.problem(params, batch, state.curvature.key()))
     gradients, dtype = optax.tree.cast(gradients, state.damping.dtype), state.damping.dtype
     # No direction waits for this, so a layer's can be found while the backward pass is still under way.
-    usable = is_finite((gradients[0], value))
+    usable = has_finite_sum((gradients[0], value))
 
     repetition, repeats = state.repetition.after(checksum_of(batch, setup.axis_name))
     if preconditioner.is_exact:
@@ -163,7 +163,7 @@ def _propose(
             running = jnp.where(repeats & has_products(problem), 0, flat @ matrix.entries @ flat.T)
         multiples, absolute, review, forecast = _modelled(plane, running, state, easing, repeats, options)
         updates = jax.tree.map(lambda new, last: multiples[0] * new + multiples[1] * last, *directions)
-        return _Step(updates, is_finite((multiples, plane.gram)), multiples, absolute, review, forecast)
+        return _Step(updates, has_finite_sum((multiples, plane.gram)), multiples, absolute, review, forecast)
 
     def by_the_schedule() -> _Step:
         share = _lengths.schedule(count, options.steps, observations).astype(dtype)
@@ -171,7 +171,7 @@ def _propose(
         pairs = [_lengths.limited(block, problem.leaves[block.leaf], dispersion, -share) for block in blocks]
         updates = preconditioner.assembled(problem, curvature, [part for part, _ in pairs])
         review = state.review._replace(promised=zero, unjudged_slope=zero, trust=zero + 1)
-        is_sound, multiples = is_finite([excess for _, excess in pairs]), jnp.stack([-share, zero])
+        is_sound, multiples = has_finite_sum([excess for _, excess in pairs]), jnp.stack([-share, zero])
         return _Step(updates, is_sound, multiples, state.damping, review, Forecast(zero, zero, easing, zero))
 
     if preconditioner.is_exact or not has_products(problem):
