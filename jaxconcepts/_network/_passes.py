@@ -27,10 +27,13 @@ _MAX_CPU_EXAMPLES = 256
 _MIN_CHUNK_ENTRIES = 2**18
 _CACHE_ENTRIES = 2**22
 
-Preference: TypeAlias = Literal["directions", "examples", "cache"] | None
-"""What a chunk should have: all directions, or, on a CPU, many examples or a size that fits the cache.
+Preference: TypeAlias = Literal["directions", "examples", "cache", "memory"] | None
+"""What a chunk should be like. All but the first matter only on a CPU.
 
-Many examples pay if the totals are large, and a small size if they are no larger than the parameters.
+- `"directions"`: it has all of them.
+- `"examples"`: it has many, with few directions at a time. That pays if the totals are large.
+- `"cache"`: it fits there. That pays if the totals are no larger than the parameters.
+- `"memory"`: it is as large as that allows. That pays if every gradient is formed.
 """
 
 
@@ -168,13 +171,13 @@ class _Plan(NamedTuple):
         forward = network.search.forward_entries + sum(
             layer.copied_entries() for layer in network.layers.values()
         )
-        budget = chunk_entries()
+        budget, is_capped = chunk_entries(), on_cpu() and prefers != "memory"
         if prefers == "cache" and on_cpu():
             budget = min(budget, max(_CACHE_ENTRIES, 16 * sum(map(math.prod, network.shapes))))
 
         def examples(width: int) -> int:
             cost = forward + width * backward
-            most = max(_MAX_CPU_EXAMPLES, _MIN_CHUNK_ENTRIES // cost) if on_cpu() else math.inf
+            most = max(_MAX_CPU_EXAMPLES, _MIN_CHUNK_ENTRIES // cost) if is_capped else math.inf
             return chunk_size or int(max(min(budget // cost, most), 1))
 
         widest = count if prefers == "directions" else chunk_entries() // backward

@@ -75,8 +75,12 @@ def low_rank(problem: Problem) -> LowRank:
             lambda: [leaf / devices**0.5 for leaf in rows(True)],
         )
 
-    total = jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(of_term, problem.terms))
-    rows = divide(psum(total, problem.axis_name), jnp.sqrt(problem.weight))
+    def joined(*parts: Array) -> Array:
+        """Scaled and flat beforehand, so that XLA writes them once."""
+        flat = [divide(jax.vmap(jnp.ravel)(part), jnp.sqrt(problem.weight)) for part in parts]
+        return jnp.concatenate(flat).reshape(sum(map(len, parts)), *parts[0].shape[1:])
+
+    rows = psum(jax.tree.map(joined, *map(of_term, problem.terms)), problem.axis_name)
     return LowRank(problem.treedef.unflatten(rows), problem.num_observations, problem.assumed)
 
 
@@ -100,7 +104,7 @@ def _over_rows(
     own = Seeds(_num_rows(problem, term), of_one_example, seeds.data) if whole_batch else seeds
     entries = 2 * optax.tree.size(problem.leaves)
     return reduce_gradients(
-        term.model, network, own, statistic, entries=entries, chunk_size=problem.chunk_size
+        term.model, network, own, statistic, entries=entries, chunk_size=problem.chunk_size, prefers="memory"
     )
 
 

@@ -53,7 +53,7 @@ class LowRank(NamedTuple):
 
     @precise()
     def diagonal(self) -> PyTree:
-        return jax.tree.map(lambda rows: jnp.sum(rows**2, axis=0), self.rows)
+        return self._shaped([jnp.sum(rows**2, axis=0) for rows in self._flat()])
 
     @precise()
     def trace(self) -> Array:
@@ -102,7 +102,7 @@ class LowRank(NamedTuple):
     @precise()
     def combine(self, coefficients: Array) -> PyTree:
         """`Rᵀ c`."""
-        return jax.tree.map(lambda rows: jnp.tensordot(coefficients, rows, 1), self.rows)
+        return self._shaped([coefficients @ rows for rows in self._flat()])
 
     @precise()
     def gram(self) -> Dense:
@@ -111,7 +111,12 @@ class LowRank(NamedTuple):
         return Dense(entries, jnp.zeros_like(entries[0]), self.num_observations)
 
     def _flat(self) -> list[Array]:
+        """Every method reads the rows in this one shape, or XLA would make them once for each."""
         return [jax.vmap(jnp.ravel)(rows) for rows in jax.tree.leaves(self.rows)]
+
+    def _shaped(self, parts: list[Array]) -> PyTree:
+        remaining = iter(parts)
+        return jax.tree.map(lambda rows: next(remaining).reshape(rows.shape[1:]), self.rows)
 
     def _spare(self) -> int:
         """How many more parameters there are than rows."""

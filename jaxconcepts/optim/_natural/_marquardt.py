@@ -23,11 +23,13 @@ class Easing(NamedTuple):
     """It stops at this share of the curvature along the step."""
 
     @classmethod
-    def of(cls, observations: Array, repeats: Array) -> "Easing":
+    def of(cls, observations: Array, repeats: Array, full_pace: float) -> "Easing":
         """A small batch shows little of the curvature, and a good step on it proves little."""
         least = (CONSTANTS.few_observations / jnp.maximum(observations, CONSTANTS.few_observations)) ** 2
         pace = jnp.minimum(observations / CONSTANTS.many_observations, 1)
-        return cls(jnp.where(repeats, 1, pace), jnp.where(repeats, CONSTANTS.least_damping, least))
+        return cls(
+            full_pace * jnp.where(repeats, 1, pace), jnp.where(repeats, CONSTANTS.least_damping, least)
+        )
 
 
 class Review(NamedTuple):

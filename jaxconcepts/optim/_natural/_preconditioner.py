@@ -5,7 +5,7 @@ to its own size, since its smallest eigenvalues are mostly sampling noise.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,9 @@ class Block(NamedTuple):
 
 class Preconditioner(CurvatureEstimate):
     """A running estimate that also has a cheap inverse."""
+
+    pace: ClassVar[float] = 1.0
+    """How fast the damping may fall after good steps, as a share of the usual rate."""
 
     def inverted(self, problem: Problem, matrix: PyTree, damping: Damping, old: PyTree) -> PyTree:
         """`old` is the last result, or `None`."""

@@ -128,7 +128,7 @@ def _propose(
     else:
         is_modelled = repeats = repeats & has_products(problem)
     observations, numbers = _lengths.count_observed(problem)
-    easing = Easing.of(observations, repeats)
+    easing = Easing.of(observations, repeats, preconditioner.pace)
     seen = numbers * (count + 2 * CONSTANTS.warm_up)
     damping = Damping(jnp.where(is_modelled, state.damping, 0), jnp.where(repeats, 0, 1 / seen).astype(dtype))
 

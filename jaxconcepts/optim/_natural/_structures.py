@@ -48,6 +48,8 @@ class OperatorPreconditioner(Preconditioner, OperatorEstimate):
 
 
 class LowRankPreconditioner(Preconditioner, LowRankEstimate):
+    pace = 2 / 3  # A network that can fit every output soon outruns its linearisation, and loses those steps.
+
     def direction(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Damping) -> Leaves:
         matrix = estimators.low_rank(problem.compared())
         trace = matrix.trace()
