@@ -9,8 +9,9 @@ BENCHMARKS ?= functions losses linear_losses training curvature curvature_peers 
 demo: $(VENV)/has-experiments
 	$(RUN) -m experiments.demo
 
+# Two workers fill two cores, so BLAS's threads would only spin. The padding spares the compiler page faults.
 test: $(VENV)/has-test
-	$(RUN) -m pytest -n 2 --dist worksteal $(TESTS)
+	OPENBLAS_NUM_THREADS=1 MALLOC_TOP_PAD_=134217728 $(RUN) -m pytest -n 2 --dist worksteal $(TESTS)
 
 lint: $(VENV)/has-lint
 	$(RUN) -m ruff check .
