@@ -61,7 +61,10 @@ def test_kfac_inverts_both_floored_factors_and_its_bias_undoes_the_mean_input():
     (weights, bias), _ = direction(
         "kfac", lambda p, x: (x @ p[0] + p[1][None]) @ mixing, params, inputs, vector, Damping(0.0)
     )
-    mean, right = np.float64(inputs).mean(0), np.linalg.inv(floored(mixing @ mixing.T, CONSTANTS.floor))
+    mean, right = (
+        np.float64(inputs).mean(0),
+        np.linalg.inv(floored(mixing @ mixing.T, CONSTANTS.repeated_outputs_floor)),
+    )
     covariance = floored(moments(inputs), CONSTANTS.repeated_floor) - np.outer(mean, mean)
     want = np.linalg.solve(covariance, vector[0] - np.outer(mean, vector[1])) @ right
     assert_close((weights, bias), (want, vector[1] @ right - mean @ want), 1e-3)
@@ -72,7 +75,9 @@ def test_a_wide_factor_of_low_rank_is_inverted_exactly_and_others_are_approached
     few, decaying = normal(20, 600), normal(300, 600) / np.arange(1, 601, dtype="f")[None]
     for inputs, refreshes, tolerance in [(few, 2, 2e-3), (decaying, 2, 0.08)]:
         found, inverse = direction("kfac", linear, vector, inputs, [vector], Damping(0.0), refreshes)
-        want = np.linalg.solve(floored(moments(inputs), floor), vector) / (1 + CONSTANTS.floor)
+        want = np.linalg.solve(floored(moments(inputs), floor), vector) / (
+            1 + CONSTANTS.repeated_outputs_floor
+        )
         assert isinstance(inverse[0].inputs, Deflation)
         assert np.linalg.norm(found[0] - want) < tolerance * np.linalg.norm(want)
 

@@ -12,6 +12,7 @@ class Constants:
     floor: float = 0.1
     repeated_floor: float = 0.004
     """For the factor of the inputs, which a repeated batch shows exactly."""
+    repeated_outputs_floor: float = 0.04
     floor_for_scarcity: float = 4.0
     """A layer's floor rises by this for each weight that it has for each number observed."""
     largest_floor: float = 10.0

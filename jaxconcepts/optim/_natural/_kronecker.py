@@ -149,7 +149,8 @@ def _sides(
     shared = jnp.sqrt(CONSTANTS.damping_share * damping.absolute / means[0]) / jnp.sqrt(means[1])
     scarce = damping.floor(factors.inputs.shape[-1] * factors.outputs.shape[-1])
     on_inputs = jnp.where(scarce > 0, CONSTANTS.floor + scarce, CONSTANTS.repeated_floor)
-    floors = on_inputs, CONSTANTS.floor + CONSTANTS.outputs_share * scarce
+    on_outputs = CONSTANTS.floor + CONSTANTS.outputs_share * scarce
+    floors = on_inputs, jnp.where(scarce > 0, on_outputs, CONSTANTS.repeated_outputs_floor)
 
     def side(axis: int, factor: Array) -> _Side:
         floor = shared + floors[axis]
