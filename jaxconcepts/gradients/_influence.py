@@ -29,7 +29,7 @@ from jaxconcepts.gradients._examples import PassOptions, map_examples, on_proble
 from jaxconcepts.gradients._inverse import Solved, inverse_of
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.matrices import Basis, Matrix, decomposed, mask_of, template_of
-from jaxconcepts.risk import split_terms
+from jaxconcepts.risk import by_term, split_terms
 
 _QUERY_CHUNKS = 4
 """The queries that are held at once may take as much as this many chunks. More take more passes."""
@@ -137,8 +137,7 @@ def self_influence(
         return _self_scores(model, likelihood, params, batch, options, matrix, damping)
 
     scores, lost = _joined(over_batches(of_batch, batches_of("data", data, likelihood), progress), 0)
-    for own in jax.tree.leaves(lost):
-        refuse_if(own, _ROUNDING)
+    refuse_if(lost, _ROUNDING)
     return scores
 
 
@@ -164,8 +163,7 @@ def _solved(problem: Problem, matrix: Any, damping: Array) -> tuple[Solved, Arra
     bases: list[Basis | None] = []  # The same for every chunk.
 
     def statistic(chunk: Chunk) -> tuple[None, PyTree]:
-        vectors, bases[:] = inverse.solved(chunk.gradients)
-        lost = inverse.quadratic(chunk.gradients)[1]
+        (vectors, bases[:]), lost = inverse.solved(chunk.gradients)
         return None, ([nan_where(align(lost, leaf.ndim), leaf) for leaf in vectors], lost)
 
     _, (vectors, lost) = over_examples(
@@ -186,14 +184,17 @@ def _scores(problem: Problem, solved: Solved) -> PyTree:
 
 
 @on_problem
-def _self_scores(problem: Problem, matrix: Any, damping: Array) -> tuple[PyTree, PyTree]:
-    """With those that rounding has destroyed, which are NaN."""
+def _self_scores(problem: Problem, matrix: Any, damping: Array) -> tuple[PyTree, Array]:
+    """With a flag for each that rounding has destroyed, which is NaN."""
     inverse = _inverse(problem, matrix, damping)
 
-    def statistic(chunk: Chunk) -> Array:
-        return jnp.stack(inverse.quadratic(chunk.gradients), -1)
+    def statistic(chunk: Chunk) -> tuple[None, PyTree]:
+        scores, lost = inverse.quadratic(chunk.gradients)
+        return None, (nan_where(lost, scores)[:, 0], lost)
 
-    both = map_examples(problem, statistic, inverse.entries, inverse.more_entries)
-    return jax.tree.map(lambda own: nan_where(own[1] > 0, own[0]), both), jax.tree.map(
-        lambda own: own[1] > 0, both
-    )
+    rows = [
+        over_examples(problem, term, statistic, inverse.entries, inverse.more_entries)[1]
+        for term in problem.terms
+    ]
+    scores, lost = zip(*rows, strict=True)
+    return by_term(problem.terms, scores), jnp.concatenate(lost)

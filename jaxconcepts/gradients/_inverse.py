@@ -46,15 +46,7 @@ class LayerwiseInverse:
 
     def quadratic(self, gradients: Sequence[Gradients]) -> tuple[Array, Array]:
         """`gᵀ(F + damping·I)⁻¹g` as `(E, K)`, and where the rounding of `F` has destroyed it."""
-        rotated = in_bases(gradients, self._bases)
-        errors = [
-            rounding * metric**2 for rounding, metric in zip(self._roundings(), self._metrics, strict=True)
-        ]
-        value, error = (
-            functools.reduce(jnp.add, [own.squared_norms(m) for own, m in zip(rotated, metrics, strict=True)])
-            for metrics in (self._metrics, errors)
-        )
-        return value, error > MAX_ERROR * value
+        return self._form(in_bases(gradients, self._bases))
 
     def root(self, gradients: Sequence[Gradients]) -> Array:
         """`(E, K, any)`, whose rows have the inner products that the gradients have in the inverse."""
@@ -65,13 +57,12 @@ class LayerwiseInverse:
             return _matrix_root(functools.reduce(jnp.add, [root @ root.mT for root in roots]))
         return jnp.concatenate(roots, -1)
 
-    def solved(self, gradients: Sequence[Gradients]) -> tuple[list[Array], list[Basis | None]]:
-        """`(E, K, *shape)` for each leaf, and the basis that it is in."""
-        vectors, bases = [], []
-        for own, basis, metric in zip(
-            in_bases(gradients, self._bases), self._bases, self._metrics, strict=True
-        ):
-            vector = LeafGradients(own.formed().values * metric[None, None])
+    def solved(self, gradients: Sequence[Gradients]) -> tuple[Solved, Array]:
+        """`(E, K, *shape)` for each leaf, and where the rounding of `F` has destroyed them."""
+        rotated = in_bases(gradients, self._bases)
+        formed, vectors, bases = [own.formed() for own in rotated], [], []
+        for own, whole, basis, metric in zip(rotated, formed, self._bases, self._metrics, strict=True):
+            vector = LeafGradients(whole.values * metric[None, None])
             # Turning a single row costs less than turning the whole matrix back.
             stays = isinstance(own, LayerGradients) and sum(own.layer.rows) == 1
             if basis is not None and not stays:
@@ -79,7 +70,7 @@ class LayerwiseInverse:
                 vector = vector.rotated(Layout.from_stored(back.layout), back.left, back.right)
             vectors.append(vector.values)
             bases.append(basis if stays else None)
-        return vectors, bases
+        return Solved(vectors, bases), self._form(formed)[1]
 
     def is_destroyed(self) -> Array:
         """Whether rounding outweighs the curvature and the damping along a third of all directions."""
@@ -87,6 +78,16 @@ class LayerwiseInverse:
             jnp.sum(rounding * m > 1) for rounding, m in zip(self._roundings(), self._metrics, strict=True)
         )
         return jnp.asarray(lost > sum(metric.size for metric in self._metrics) / 3)
+
+    def _form(self, rotated: Sequence[Gradients]) -> tuple[Array, Array]:
+        errors = [
+            rounding * metric**2 for rounding, metric in zip(self._roundings(), self._metrics, strict=True)
+        ]
+        value, error = (
+            functools.reduce(jnp.add, [own.squared_norms(m) for own, m in zip(rotated, metrics, strict=True)])
+            for metrics in (self._metrics, errors)
+        )
+        return value, error > MAX_ERROR * value
 
     def _roundings(self) -> list[Array]:
         """A factor's eigenvalues are each uncertain by the last place of its largest."""
@@ -124,28 +125,19 @@ class WholeInverse:
         return 0
 
     def quadratic(self, gradients: Sequence[Gradients]) -> tuple[Array, Array]:
-        solved = list(map(LeafGradients, self.solved(gradients)[0]))
-        value = sum(
-            jnp.sum(own.flat() * other.flat(), -1) for own, other in zip(gradients, solved, strict=True)
-        )
-        # An entry of F is off by a few roundings of the geometric mean of its two diagonal entries.
-        error = sum(own.squared_norms(diagonal) for own, diagonal in zip(solved, self._diagonal, strict=True))
-        return jnp.asarray(value), self._rounding() * jnp.asarray(error) > MAX_ERROR * value
+        return self._form(gradients, self._solutions(gradients))
 
     def root(self, gradients: Sequence[Gradients]) -> Array:
-        solved = map(LeafGradients, self.solved(gradients)[0])
+        solved = self._solutions(gradients)
         return _matrix_root(
             functools.reduce(
                 jnp.add, [a.flat() @ b.flat().mT for a, b in zip(gradients, solved, strict=True)]
             )
         )
 
-    def solved(self, gradients: Sequence[Gradients]) -> tuple[list[Array], list[Basis | None]]:
-        pairs = zip(gradients, self._diagonal, strict=True)
-        vectors: PyTree = jax.tree.unflatten(
-            self._treedef, [own.formed().values.astype(d.dtype) for own, d in pairs]
-        )
-        return jax.tree.leaves(jax.vmap(jax.vmap(self._solve))(vectors)), [None] * len(gradients)
+    def solved(self, gradients: Sequence[Gradients]) -> tuple[Solved, Array]:
+        solved = self._solutions(gradients)
+        return Solved([own.values for own in solved], [None] * len(solved)), self._form(gradients, solved)[1]
 
     def is_destroyed(self) -> Array:
         """Whether rounding outweighs the curvature and the damping along any direction of a dense matrix."""
@@ -154,6 +146,21 @@ class WholeInverse:
         entries = jax.lax.stop_gradient(self._matrix.to_dense())
         shift = jax.lax.stop_gradient(self._damping) - self._rounding() * jnp.abs(jnp.diag(entries))
         return jnp.isnan(jnp.linalg.cholesky(entries + jnp.diag(shift))).any() & jnp.isfinite(entries).all()
+
+    def _solutions(self, gradients: Sequence[Gradients]) -> list[LeafGradients]:
+        pairs = zip(gradients, self._diagonal, strict=True)
+        vectors: PyTree = jax.tree.unflatten(
+            self._treedef, [own.formed().values.astype(d.dtype) for own, d in pairs]
+        )
+        return list(map(LeafGradients, jax.tree.leaves(jax.vmap(jax.vmap(self._solve))(vectors))))
+
+    def _form(self, gradients: Sequence[Gradients], solved: Sequence[LeafGradients]) -> tuple[Array, Array]:
+        value = sum(
+            jnp.sum(own.flat() * other.flat(), -1) for own, other in zip(gradients, solved, strict=True)
+        )
+        # An entry of F is off by a few roundings of the geometric mean of its two diagonal entries.
+        error = sum(own.squared_norms(diagonal) for own, diagonal in zip(solved, self._diagonal, strict=True))
+        return jnp.asarray(value), self._rounding() * jnp.asarray(error) > MAX_ERROR * value
 
     def _rounding(self) -> float:
         return ENTRY_ROUNDINGS * float(jnp.finfo(self._diagonal[0].dtype).eps)
