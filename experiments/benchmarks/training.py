@@ -55,19 +55,20 @@ def by_hand(objective: Callable[..., Any]) -> Callable[..., Any]:
 def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int) -> None:
     model, params, batch = problem
     objective = functools.partial(jc.risk.nll, model, CATEGORICAL)
-    loop = by_hand(objective)
+    loop, placed = by_hand(objective), jax.device_put(batch)
     contenders = {
         "hand": lambda: loop(jax.tree.map(jnp.copy, params), itertools.repeat(batch, steps)),
         "stream": lambda: jc.train.fit(objective, params, ADAM, itertools.repeat(batch), steps=steps),
+        "hand on the device": lambda: loop(jax.tree.map(jnp.copy, params), itertools.repeat(placed, steps)),
+        "on the device": lambda: jc.train.fit(objective, params, ADAM, itertools.repeat(placed), steps=steps),
         "arrays": lambda: jc.train.fit(objective, params, ADAM, batch, steps=steps),
         "call": lambda: jc.train.fit(objective, params, ADAM, batch, steps=1),
     }
-    hand, stream, arrays, call = work_in_turns(list(contenders.values()))
+    hand, stream, placed_hand, placed_stream, arrays, call = work_in_turns(list(contenders.values()))
     # A call traces the objective once, however many steps it takes.
-    stream, arrays = ((seconds - call) * steps / (steps - 1) for seconds in (stream, arrays))
-    print(
-        f"{name:28}{1e3 * hand / steps:9.3f} ms{stream / hand:9.2f}{arrays / hand:9.2f}{1e3 * call:11.0f} ms"
-    )
+    pairs = (stream, hand), (placed_stream, placed_hand), (arrays, hand)
+    ratios = "".join(f"{(own - call) * steps / (steps - 1) / peer:9.2f}" for own, peer in pairs)
+    print(f"{name:28}{1e3 * hand / steps:9.3f} ms{ratios}{1e3 * call:11.0f} ms")
 
 
 def peak(kind: str) -> None:
@@ -111,7 +112,7 @@ def sweep(fits: int = 500) -> None:
 
 
 def speeds() -> None:
-    print(f"{'':28}{'hand, a step':>12}{'stream':>9}{'arrays':>9}{'one-step call':>14}")
+    print(f"{'':28}{'hand, a step':>12}{'NumPy':>9}{'JAX':>9}{'arrays':>9}{'one-step call':>14}")
     speed("16-32-10, 32 examples", mlp([16, 32, 10], 32), 2000)
     speed("784-256-128-10, 128", mlp([784, 256, 128, 10], 128), 200)
     speed("six layers of 768, 32", mlp([768] * 7, 32), 30)

@@ -18,7 +18,15 @@ from jaxconcepts.train._placement import mesh_of, replace_by_copies, replicated
 from jaxconcepts.train._programs import conclude, one_step, stretch
 from jaxconcepts.train._result import FitResult
 from jaxconcepts.train._step import BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run
-from jaxconcepts.train._streams import MAX_BLOCK_ROWS, StackedBatches, block_rows, blocks, checked, copied
+from jaxconcepts.train._streams import (
+    MAX_BLOCK_ROWS,
+    StackedBatches,
+    block_rows,
+    blocks,
+    checked,
+    copied,
+    is_on_host,
+)
 from jaxconcepts.train._task import Task
 
 _STEPS_AHEAD = 8
@@ -208,7 +216,7 @@ class StepLoop(Loop):
 
 
 class BlockLoop(StepLoop):
-    """Many steps a call if the batches are small NumPy arrays: a call outlasts a small model's step."""
+    """Many steps a call if the batches are small and on the host: a call outlasts a small model's step."""
 
     def __init__(
         self,
@@ -220,7 +228,7 @@ class BlockLoop(StepLoop):
     ) -> None:
         super().__init__(task, start, opt_state, steps, source)
         leaves = jax.tree.leaves(self.recent[:1])
-        on_host = self.mesh is None and all(isinstance(leaf, np.ndarray) for leaf in leaves)
+        on_host = self.mesh is None and all(map(is_on_host, leaves))
         self.stacks = on_host and block_rows((leaf.shape, leaf.dtype) for leaf in leaves) > 1
         fixed: Any = {"task": task, "last": None, "target_loss": None, "shardings": None}
         self.stretch = pinned(stretch, donate=["run"], capacity=MAX_BLOCK_ROWS, **fixed)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxconcepts._core import Array, PyTree, Shape
+from jaxconcepts._core import Array, PyTree, Shape, is_key, on_cpu
 from jaxconcepts.train._batches import as_numbers
 from jaxconcepts.train._result import Position
 
@@ -54,6 +54,11 @@ def copied(batch: PyTree) -> PyTree:
         return own
 
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else copy(leaf), batch)
+
+
+def is_on_host(leaf: Any) -> bool:
+    """Whether NumPy can read it without a transfer."""
+    return isinstance(leaf, np.ndarray) or (on_cpu() and not is_key(leaf))
 
 
 def block_rows(shapes: Iterable[tuple[Shape, Any]]) -> int:

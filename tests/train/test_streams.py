@@ -104,9 +104,12 @@ def test_a_bad_batch_leaves_the_state_of_the_steps_before_it(bad):
     chex.assert_trees_all_equal((result.params, result.opt_state), (whole.params, whole.opt_state))
 
 
-@pytest.mark.parametrize("xp", [np, jnp])  # NumPy's batches go in blocks of 32, and JAX's one at a time.
+@pytest.mark.parametrize(
+    ("xp", "large"), [(np, 2**22), (jnp, 2**22), (jnp, 0)]
+)  # Blocks of 32, or single steps.
 @pytest.mark.parametrize(("bad", "steps"), [(3, 4), (3, 5), (31, 99), (32, 99), (70, 99)])
-def test_the_steps_begun_after_a_failure_change_nothing(xp, bad, steps):
+def test_the_steps_begun_after_a_failure_change_nothing(xp, large, bad, steps, monkeypatch):
+    monkeypatch.setattr(_fit, "_LARGE_MODEL_BYTES", large)
     shifts = (xp.array(np.nan if step == bad else 2 * step, "f") for step in itertools.count())
     with pytest.warns(RuntimeWarning, match=f"step {bad}, whose batch is bad"):
         result = fit(lambda w, shift: w + shift, 0.0, optax.sgd(1.0), shifts, steps=steps)
