@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconcepts._core import Array, AxisName, PyTree, as_float, divide, positions, psum, varying_like
-from jaxconcepts._network import Outputs, Parameters, Seeds, TracedModel, compared, with_parameters
+from jaxconcepts._network import (
+    NoForwardModeError,
+    Outputs,
+    Parameters,
+    Seeds,
+    TracedModel,
+    compared,
+    linearised,
+    with_parameters,
+)
 from jaxconcepts.fisher._directions import Directions, HeadPart, Observations
 from jaxconcepts.likelihoods import (
     Bernoulli,
@@ -37,6 +46,15 @@ class TracedTerm:
     weight: Array
     """Over all devices."""
     num_observations: Array
+
+    @functools.cached_property
+    def has_products(self) -> bool:
+        """False for a model with only a backward pass."""
+        try:
+            jax.eval_shape(lambda: linearised(self.model, self.model.inputs)[0])
+        except NoForwardModeError:
+            return False
+        return True
 
     def heads(self, observations: Sequence[Observations], outputs: Outputs) -> list[HeadPart]:
         """The heads on the part of the batch that these belong to."""
@@ -111,6 +129,10 @@ class Problem:
             INDEPENDENT_LABELS: lambda likelihood: isinstance(likelihood, Bernoulli | Binomial),
         }
         return dict.fromkeys(name for name, test in tests.items() if any(map(test, likelihoods))) or None
+
+    @property
+    def has_products(self) -> bool:
+        return all(term.has_products for term in self.terms)
 
     @property
     def interacts(self) -> Array | None:

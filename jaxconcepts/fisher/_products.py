@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import Array, PyTree, replace_padding, sum_over_chunks, varying_like, weighted
-from jaxconcepts._network import NoForwardModeError, examples_at_once, linearised
+from jaxconcepts._network import examples_at_once, linearised
 from jaxconcepts.fisher._directions import Observations
 from jaxconcepts.fisher._problem import Problem, TracedTerm
 
@@ -51,15 +51,6 @@ def slopes_and_gram(problem: Problem, vectors: Sequence[PyTree]) -> tuple[Array,
 
     slopes, matrix = problem.mean(list(map(of_term, problem.terms)))
     return slopes, (matrix + matrix.T) / 2
-
-
-def has_products(term: TracedTerm) -> bool:
-    """False for a model with only a backward pass."""
-    try:
-        jax.eval_shape(lambda: linearised(term.model, term.model.inputs)[0])
-    except NoForwardModeError:
-        return False
-    return True
 
 
 def total_product(problem: Problem, term: TracedTerm) -> Callable[[list[Array]], list[Array]]:

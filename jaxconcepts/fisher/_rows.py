@@ -9,7 +9,7 @@ import optax
 from jaxconcepts._core import Array, PyTree, align, axis_size, divide, psum
 from jaxconcepts._network import Chunk, Outputs, Seeds, by_interaction, reduce_gradients
 from jaxconcepts.fisher._problem import Problem, TracedTerm
-from jaxconcepts.fisher._products import has_products, total_product
+from jaxconcepts.fisher._products import total_product
 from jaxconcepts.matrices import Dense, LowRank, check_dense_size, dense_of
 
 MAX_ROWS = 32_768
@@ -27,7 +27,7 @@ def dense(problem: Problem) -> Dense:
     def of_term(term: TracedTerm) -> Array:
         def whole() -> Array:
             # A product takes two passes for each parameter, and a row one for each direction of an example.
-            if 2 * optax.tree.size(template) < _num_rows(problem, term) and has_products(term):
+            if 2 * optax.tree.size(template) < _num_rows(problem, term) and term.has_products:
                 return dense_of(total_product(problem, term), term.model.leaves, columns_at_once=None)
             return _over_rows(problem, term, statistic, whole_batch=True)[0]
 

@@ -11,7 +11,7 @@ from jaxconcepts.fisher._directions import (
 )
 from jaxconcepts.fisher._factors import kronecker
 from jaxconcepts.fisher._problem import Problem, TracedTerm
-from jaxconcepts.fisher._products import has_products, product, slopes_and_gram
+from jaxconcepts.fisher._products import product, slopes_and_gram
 from jaxconcepts.fisher._rows import dense, low_rank
 from jaxconcepts.fisher._squares import diagonal, eigen_kronecker, formed_entries, in_bases
 from jaxconcepts.fisher._sums import layers_of, networks_of
@@ -29,7 +29,6 @@ __all__ = [
     "directions_of",
     "eigen_kronecker",
     "formed_entries",
-    "has_products",
     "in_bases",
     "kronecker",
     "layers_of",

@@ -40,6 +40,7 @@ def _invert(matrices: Array) -> Array:
     return _eliminate(matrices) if on_cpu() else by_cholesky(matrices)
 
 
+@jax.jit
 def _eliminate(matrices: Array) -> Array:
     """The row operations that turn `L Lᵀ` into `Lᵀ` turn the identity into `L⁻¹`.
 

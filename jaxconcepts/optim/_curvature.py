@@ -52,7 +52,6 @@ class Curvature(NamedTuple):
         count: Array,
         pause: Any,
         decay: Any,
-        usable: Array | bool = True,
     ) -> "Curvature":
         """After `estimate(self, decay)`, if that is due and is finite. The next follows a `pause`."""
 
@@ -63,7 +62,7 @@ class Curvature(NamedTuple):
             new = Curvature(matrix, inverse, estimates, count + pause, self.key_data, noise)
             return jax.lax.cond(has_finite_sum((matrix, inverse, noise)), lambda: new, lambda: self)
 
-        return jax.lax.cond(usable & (count >= self.next_refresh), refresh, lambda: self)
+        return jax.lax.cond(count >= self.next_refresh, refresh, lambda: self)
 
 
 def pause_after(count: Array, longest: Any, growth: Any = PAUSE_GROWTH) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -82,7 +83,9 @@ class Setup(NamedTuple):
         axes = [(name, 1) for name in jax.tree.leaves(self.axis_name)]
         mesh = jax.sharding.get_abstract_mesh()
         auto = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
-        with jax.sharding.use_abstract_mesh(mesh.update_axis_types(auto)):
+        on_auto_axes = jax.sharding.use_abstract_mesh(mesh.update_axis_types(auto)) if auto else nullcontext()
+        # With the settings of `update`, which then finds much of its own trace in JAX's caches.
+        with on_auto_axes, jax.default_matmul_precision("highest"):
             return jax.make_jaxpr(traced, axis_env=axes, return_shape=True)(shapes_of(params), batch)[1]
 
     def select(self, tree: PyTree) -> Leaves:

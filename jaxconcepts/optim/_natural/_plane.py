@@ -54,10 +54,6 @@ class Plane(NamedTuple):
         return divide(unit @ self.fisher @ unit, unit @ self.gram @ unit)
 
 
-def has_products(problem: Problem) -> bool:
-    return all(map(estimators.has_products, problem.terms))
-
-
 def plane_of(
     problem: Problem, gradients: Sequence[Leaves], directions: Sequence[Leaves]
 ) -> tuple[Plane, list[Leaves]]:
@@ -69,7 +65,7 @@ def plane_of(
     products = jnp.array([[_dot(unit, other) for unit in flat[:2]] for other in flat])
     risk_slopes, fisher = jnp.zeros_like(products[0]), jnp.zeros_like(products[:2])
     exact = along(problem, Exact() if knows_fisher(problem) else Sampled(_DRAWS))
-    if has_products(problem):
+    if problem.has_products:
         risk_slopes, fisher = optax.tree.cast(estimators.slopes_and_gram(exact, units), products.dtype)
     rounding = jnp.astype(_rounding(exact), products.dtype)
     return Plane(

@@ -15,7 +15,7 @@ from jaxconcepts.optim._estimates import along, blend, knows_fisher
 from jaxconcepts.optim._natural import _lengths
 from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._natural._marquardt import Easing, Review, first_damping
-from jaxconcepts.optim._natural._plane import Plane, has_products, plane_of
+from jaxconcepts.optim._natural._plane import Plane, plane_of
 from jaxconcepts.optim._natural._preconditioner import Damping, Preconditioner
 from jaxconcepts.optim._natural._repetition import checksum_of
 from jaxconcepts.optim._natural._state import NaturalGradientState
@@ -126,20 +126,20 @@ def _propose(
     if preconditioner.is_exact:
         is_modelled, repeats = jnp.array(True), repeats | (count == 0)
     else:
-        is_modelled = repeats = repeats & has_products(problem)
+        is_modelled = repeats = repeats & problem.has_products
     observations, numbers = _lengths.count_observed(problem)
     easing = Easing.of(observations, repeats, preconditioner.pace)
-    seen = numbers * (count + 2 * CONSTANTS.warm_up)
+    seen = numbers * (count + CONSTANTS.warm_up)
     damping = Damping(jnp.where(is_modelled, state.damping, 0), jnp.where(repeats, 0, 1 / seen).astype(dtype))
 
     growth = jnp.where(repeats, PAUSE_GROWTH, CONSTANTS.pause_growth)
     is_noisy = ~repeats | problem.directions.are_random
+    # This waits for nothing, so the gradient's pass can have its memory afterwards.
     curvature = state.curvature.refreshed(
         lambda *old: estimate(preconditioner, problem, damping, *old),
         count,
         pause_after(count, 1 if preconditioner.is_exact else options.refresh_every, growth),
         jnp.where(is_noisy, CONSTANTS.curvature_decay ** jnp.maximum(easing.pace, 0.1), 0),
-        jnp.isfinite(value),
     )
     # Nesterov's momentum, as it is written for stochastic gradients. What led to a failed step is forgotten.
     momentum = CONSTANTS.momentum if preconditioner.is_exact else _lengths.momentum(observations)
@@ -160,7 +160,7 @@ def _propose(
         if isinstance(matrix := curvature.matrix, Dense):
             flat = jnp.stack([ravel_pytree(unit)[0] for unit in units])
             # A confident model's curvature lies in a few examples, which this batch may lack.
-            running = jnp.where(repeats & has_products(problem), 0, flat @ matrix.entries @ flat.T)
+            running = jnp.where(repeats & problem.has_products, 0, flat @ matrix.entries @ flat.T)
         multiples, absolute, review, forecast = _modelled(plane, running, state, easing, repeats, options)
         updates = jax.tree.map(lambda new, last: multiples[0] * new + multiples[1] * last, *directions)
         return _Step(updates, has_finite_sum((multiples, plane.gram)), multiples, absolute, review, forecast)
@@ -174,7 +174,7 @@ def _propose(
         is_sound, multiples = has_finite_sum([excess for _, excess in pairs]), jnp.stack([-share, zero])
         return _Step(updates, is_sound, multiples, state.damping, review, Forecast(zero, zero, easing, zero))
 
-    if preconditioner.is_exact or not has_products(problem):
+    if preconditioner.is_exact or not problem.has_products:
         step = by_the_model() if preconditioner.is_exact else by_the_schedule()
     else:
         step = jax.lax.cond(is_modelled, by_the_model, by_the_schedule)
