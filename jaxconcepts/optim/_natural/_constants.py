@@ -9,7 +9,7 @@ TINY = 1e-15
 @dataclasses.dataclass
 class Constants:
     # The preconditioner. Floors are relative to the mean eigenvalue.
-    floor: float = 0.1
+    floor: float = 0.2
     repeated_floor: float = 0.004
     """For the factor of the inputs, which a repeated batch shows exactly."""
     repeated_outputs_floor: float = 0.04
@@ -27,37 +27,37 @@ class Constants:
     """Of the damping, in an approximate matrix. With all of it, the first steps are plain gradients, which
     saturate a deep net's units."""
     curvature_decay: float = 0.5
-    pause_growth: float = 0.7
+    pause_growth: float = 0.8
     """On a stream, the pause between two estimates for each step taken so far."""
     conjugate_gradient_steps: int = 20
 
     # Steps on a stream.
     momentum: float = 0.75
-    nats: float = 5e-4
+    nats: float = 6.6e-4
     """A step's divergence for each number predicted, in a layer of 4,096 weights."""
-    size_exponent: float = 0.65
+    size_exponent: float = 0.6
     normalised_nats: float = 30.0
     """Times as many for a convolution in a model whose examples interact: batch norm allows longer steps."""
-    largest_change: float = 0.16
+    diagonal_nats: float = 4.0
+    """Times as many for a leaf that is no layer."""
+    largest_change: float = 0.18
     """Of a layer's weights, relative to `1/√fan_in`."""
     vector_scale: float = 0.3
     """Stands for `1/√fan_in` in embeddings, and in leaves that are no layer."""
     weights_share: float = 0.3
-    """Once this share of the weights' own size is more than that, it counts instead."""
+    """Once this share of the weights' own size is more than that, it counts instead, so they can grow large."""
     full_batch: float = 32.0
     """A batch of fewer observations gets shorter steps, and a longer memory."""
-    warm_up: float = 10.0
+    warm_up: float = 20.0
     annealing: float = 500.0
     """After this many steps, the length falls as `1/√t`."""
-    cool_down: float = 0.7
+    cool_down: float = 0.62
     """The last share of a run of known length, over which it falls linearly to 0."""
 
     # Steps by the quadratic model.
     first_damping: float = 3.0
     easing: float = 0.65
     """The damping's factor after a good step."""
-    least_damping: float = 1e-3
-    """Relative to the curvature along the step."""
     few_observations: float = 16.0
     """A batch of no more is damped at least by its own curvature."""
     many_observations: float = 256.0

@@ -15,10 +15,13 @@ from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.fisher.estimators import HeadPart, Problem, TracedTerm
 from jaxconcepts.matrices import blockwise
 from jaxconcepts.optim._natural._constants import CONSTANTS
-from jaxconcepts.optim._natural._preconditioner import Block
+from jaxconcepts.optim._natural._preconditioner import Block, Role
 
 _QUINTIC = 3.4445, -4.775, 2.0315
 """Muon's odd polynomial, which takes (0, 1] to about 1, and has the slope 3.4 at 0."""
+_WIDTHS = 0, 24, 40, 480
+"""A matrix gets a round of it for each of these that both its sides exceed. That lifts the mean singular value
+to 1 and, in a wide matrix, those a third as large. Smaller ones are mostly noise, and stay small."""
 _MAX_CLIPPED = 100
 """In a layer with one row for each example, clipping a wider matrix costs more time than it saves."""
 
@@ -59,6 +62,7 @@ def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[A
     size = math.prod(block.direction.shape[block.is_matrix :])
     nats = CONSTANTS.nats * (size / 4096) ** CONSTANTS.size_exponent * noise
     nats *= CONSTANTS.normalised_nats if block.role.is_normalised else 1
+    nats *= CONSTANTS.diagonal_nats if block.role == Role() and not block.is_matrix else 1
     usual = CONSTANTS.vector_scale if block.role.fan_in is None else block.role.fan_in**-0.5
     change = jnp.maximum(usual**2, CONSTANTS.weights_share**2 * jnp.mean(weights**2))
     change *= CONSTANTS.largest_change**2
@@ -97,8 +101,7 @@ def _spectrally_clipped(vector: Array, direction: Array) -> tuple[Array, Array]:
     total = nonzero(jnp.sum(squares * identity))
     squares /= total
     product = None
-    # Enough rounds to lift the mean singular value to 1. Smaller ones are mostly noise, and stay small.
-    for _ in range(max(round(math.log(len(squares)) / (2 * math.log(a))), 1)):
+    for _ in range(sum(len(squares) > width for width in _WIDTHS)):
         factor = a * identity + b * squares + c * (squares @ squares)
         product = factor if product is None else product @ factor
         half = factor @ squares

@@ -27,9 +27,7 @@ class Easing(NamedTuple):
         """A small batch shows little of the curvature, and a good step on it proves little."""
         least = (CONSTANTS.few_observations / jnp.maximum(observations, CONSTANTS.few_observations)) ** 2
         pace = jnp.minimum(observations / CONSTANTS.many_observations, 1)
-        return cls(
-            full_pace * jnp.where(repeats, 1, pace), jnp.where(repeats, CONSTANTS.least_damping, least)
-        )
+        return cls(full_pace * jnp.where(repeats, 1, pace), jnp.where(repeats, 0, least))
 
 
 class Review(NamedTuple):
