@@ -49,7 +49,6 @@ def row_names(params: PyTree, labels: Labels, names: Sequence[str] | Mapping[str
     """A name for each number, such as `layer.w[0,1]`, in the order of `ravel_pytree`."""
     leaves = jax.tree.leaves_with_path(params)
     rows: list[str] = []
-    uses = collections.Counter(labels.columns.values())
     for path, leaf in leaves:
         if not np.size(leaf):
             continue
@@ -61,8 +60,12 @@ def row_names(params: PyTree, labels: Labels, names: Sequence[str] | Mapping[str
             parts = list(map(str, index))
             if column is not None:
                 parts[axis : axis + 1] = [column]
-            name = (stem or "params") + (f"[{','.join(parts)}]" if parts else "")
-            rows.append(str(column) if uses[column] == 1 else name)
+            rows.append((stem or "params") + (f"[{','.join(parts)}]" if parts else ""))
+    # A column's name stands alone unless it could mean another row.
+    uses = collections.Counter([*labels.columns.values(), *rows])
+    for place, column in labels.columns.items():
+        if uses[column] == 1:
+            rows[int(place)] = column
     if names is None:
         return rows
     if isinstance(names, Mapping):

@@ -56,6 +56,11 @@ def test_student_s_t_is_right_under_jit(dtype, tolerance):
             {"w": [0, 0], "b": 0},
             {"b": 1, "dose": 2, "treated": 3},
         ),
+        (
+            lambda p, x: p["dose"] + x @ p["w"],
+            {"dose": 0, "w": [0, 0]},
+            {"dose": 1, "w[dose]": 2, "treated": 3},
+        ),
         (lambda p, x: 1 + p[1] * x[:, 0] + p[0] * x[:, 1], np.zeros(2), {"params[0]": 3, "params[1]": 2}),
     ],
 )
