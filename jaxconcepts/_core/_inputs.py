@@ -71,6 +71,13 @@ def is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def as_threefry(key: jax.Array) -> jax.Array:
+    """The key if it is Threefry's, and else one that is drawn from it."""
+    if jax.random.key_impl(key) == "threefry2x32":
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+
+
 def shapes_of(tree: PyTree) -> PyTree:
     """The shapes and types that JAX gives the arrays of `tree`, on no mesh."""
 

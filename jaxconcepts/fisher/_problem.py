@@ -9,7 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import Array, AxisName, PyTree, as_float, divide, positions, psum, varying_like
+from jaxconcepts._core import (
+    Array,
+    AxisName,
+    PyTree,
+    as_float,
+    as_threefry,
+    divide,
+    positions,
+    psum,
+    varying_like,
+)
 from jaxconcepts._network import (
     NoForwardModeError,
     Outputs,
@@ -97,10 +107,11 @@ class Problem:
     ) -> "Problem":
         """With `pool_heads` the weights stay as they are. Otherwise each head's are scaled to one total."""
         terms = terms_of(model, likelihood, batch)
+        key = None if key is None else as_threefry(key)  # Under `vmap` only these draw independently.
 
         def traced(parameters: Parameters) -> "Problem":
             own = [
-                _traced(term, parameters, _folded(_splittable(key), number), pool_heads, axis_name)
+                _traced(term, parameters, _folded(key, number), pool_heads, axis_name)
                 for number, term in enumerate(terms)
             ]
             return cls(own, parameters, parameters.treedef, directions, chunk_size, axis_name)
@@ -195,13 +206,6 @@ def _traced(
         totals.weight,
         totals.weight if pool else totals.num_observations(),
     )
-
-
-def _splittable(key: Array | None) -> Array | None:
-    """Under `vmap` only Threefry keys each give draws of their own."""
-    if key is None or jax.random.key_impl(key) == "threefry2x32":
-        return key
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
 def _folded(key: Array | None, number: int) -> Array | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, PyTree, has_finite_sum, is_key, zeros_for
+from jaxconcepts._core import Array, PyTree, as_threefry, has_finite_sum, is_key, zeros_for
 from jaxconcepts.optim._setup import Leaves
 
 PAUSE_GROWTH = 1 / 3
@@ -33,8 +33,7 @@ class Curvature(NamedTuple):
         key = jax.random.key(0, impl="threefry2x32") if key is None else key
         key = key if is_key(key) else jax.random.wrap_key_data(key)
         # The state does not say which kind of key it holds, so it is always the same one.
-        is_threefry = jax.random.key_impl(key) == "threefry2x32"
-        data = jax.random.key_data(key) if is_threefry else jax.random.bits(key, (2,), jnp.uint32)
+        data = jax.random.key_data(as_threefry(key))
         counter: Any = jax.ShapeDtypeStruct((), jnp.int32)
         zeros = zeros_for(
             cls(*shapes[:2], counter, counter, counter.update(dtype=jnp.uint32), shapes[2]), leaves

@@ -65,17 +65,17 @@ class DenseEstimate(CurvatureEstimate):
     is_exact = True
 
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
-        return blend(old, _plain(estimators.dense(problem.compared()), problem), decay)
+        return blend(old, _without_counts(estimators.dense(problem.compared()), problem), decay)
 
 
 class DiagonalEstimate(CurvatureEstimate):
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
-        return blend(old, _plain(estimators.diagonal(problem), problem), decay)
+        return blend(old, _without_counts(estimators.diagonal(problem), problem), decay)
 
 
 class KroneckerEstimate(CurvatureEstimate):
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
-        return blend(old, _plain(estimators.kronecker(problem, MAX_FACTOR), problem), decay)
+        return blend(old, _without_counts(estimators.kronecker(problem, MAX_FACTOR), problem), decay)
 
     def decomposed(self, matrix: PyTree) -> PyTree:
         return matrix.decomposed()
@@ -89,7 +89,7 @@ class EigenKroneckerEstimate(CurvatureEstimate):
 
     def updated(self, problem: Problem, old: PyTree, decay: Any) -> PyTree:
         factors = KroneckerEstimate().updated(problem, old and old[0], decay)
-        fresh = _plain(estimators.eigen_kronecker(problem, factors.decomposed().bases), problem)
+        fresh = _without_counts(estimators.eigen_kronecker(problem, factors.decomposed().bases), problem)
         if old is None:
             return factors, fresh
         overlaps = jax.tree.map(lambda new, before: new.mT @ before, fresh.bases, old[1].bases)
@@ -133,6 +133,6 @@ def blend(old: PyTree, new: PyTree, decay: Array) -> PyTree:
     return jax.tree.map(lambda a, b: (decay * a + (1 - decay) * b).astype(b.dtype), old, new)
 
 
-def _plain(matrix: Any, problem: Problem) -> Any:
+def _without_counts(matrix: Any, problem: Problem) -> Any:
     """Without what only error bars need, and which may be NaN."""
     return matrix._replace(num_observations=problem.weight, assumed=None)

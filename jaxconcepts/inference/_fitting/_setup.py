@@ -99,7 +99,9 @@ def estimate(
     observed = not all(_has_fisher(loss.likelihood) for loss in losses.values())
     problem = pose(terms, start, dtype, eps, observed=observed)
     tolerance = math.sqrt(eps) if request.tolerance is None else request.tolerance
-    options = FitOptions(request.robust, request.max_steps, tolerance, _weighed(terms, request.num_clusters))
+    options = FitOptions(
+        request.robust, request.max_steps, tolerance, _clusters_with_weight(terms, request.num_clusters)
+    )
     solution = solve(problem, start, box, options, is_density=request.is_density)
 
     result = _result(solution, box, fitted, likelihood, losses)
@@ -208,7 +210,7 @@ def _examples(xp: Any, term: risk.Term, clusters: Any) -> FitData:
     return jax.tree.map(lambda leaf: leaf if is_key(leaf) else xp.asarray(leaf), examples)
 
 
-def _weighed(terms: list[ChunkedTerm], count: int) -> Any:
+def _clusters_with_weight(terms: list[ChunkedTerm], count: int) -> Any:
     """Which of the clusters have any weight, or `None` if there are no clusters."""
     if terms[0].examples.clusters is None:
         return None
@@ -242,7 +244,7 @@ def _result(
     stopped = point.held if box.lower is None else point.held & (box.lower < box.upper)
     root = xp.where((stopped | ~converged)[:, None], np.nan, solution.root)
     errors = xp.where(solution.unidentified & converged, np.inf, norm(root))
-    root = root[:size] if len(root) == size else _squared_up(root[:size])
+    root = root[:size] if len(root) == size else _triangular_root(root[:size])
     free = solution.unidentified[:size] & converged
     null = xp.where(free[:, None] & ~point.known[None, :], (point.vectors / point.scale[:, None])[:size], 0)
 
@@ -273,7 +275,7 @@ def _result(
         at_bound=unravel(point.held[:size], like),
         status=solution.status,
         covariance_root=root,
-        null_space=null if len(errors) == size else _squared_up(null),
+        null_space=null if len(errors) == size else _triangular_root(null),
     )
 
 
@@ -283,7 +285,7 @@ def _given_dispersion(likelihood: Any) -> Any:
     return 1.0 if given is None or np.ndim(given) else given
 
 
-def _squared_up(root: Any) -> Any:
+def _triangular_root(root: Any) -> Any:
     """A square root of the same covariance. A row of NaN stays one."""
     xp = namespace(root)
     undefined = xp.isnan(root).any(1)[:, None]

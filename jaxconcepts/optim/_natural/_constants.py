@@ -45,7 +45,7 @@ class Constants:
     vector_scale: float = 0.3
     """Stands for `1/√fan_in` in embeddings, and in leaves that are no layer."""
     weights_share: float = 0.3
-    """Once this share of the weights' own size is more than that, it counts instead, so they can grow large."""
+    """Once this share of the weights' own size is more, it counts instead, so that they can grow large."""
     full_batch: float = 32.0
     """A batch of fewer observations gets shorter steps, and a longer memory."""
     warm_up: float = 20.0

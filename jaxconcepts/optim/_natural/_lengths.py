@@ -20,8 +20,8 @@ from jaxconcepts.optim._natural._preconditioner import Block, Role
 _QUINTIC = 3.4445, -4.775, 2.0315
 """Muon's odd polynomial, which takes (0, 1] to about 1, and has the slope 3.4 at 0."""
 _WIDTHS = 0, 24, 40, 480
-"""A matrix gets a round of it for each of these that both its sides exceed. That lifts the mean singular value
-to 1 and, in a wide matrix, those a third as large. Smaller ones are mostly noise, and stay small."""
+"""A matrix gets a round of it for each of these that both its sides exceed. That lifts the mean singular
+value to 1 and, from 40 on, those a third as large. Smaller ones are mostly noise, and stay small."""
 _MAX_CLIPPED = 100
 """In a layer with one row for each example, clipping a wider matrix costs more time than it saves."""
 
