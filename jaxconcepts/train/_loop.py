@@ -30,7 +30,7 @@ from jaxconcepts.train._streams import (
 from jaxconcepts.train._task import Task
 
 _STEPS_AHEAD = 8
-"""A step is read once this many more are under way, so that Python and the device seldom wait.
+"""Steps are read once more than this many are under way, so that Python and the device seldom wait.
 
 The number is fixed because all processes of a run must start the same steps.
 """
@@ -185,7 +185,14 @@ class StepLoop(Loop):
     def advance(self, count: int) -> None:
         rows: list[PyTree] = []
         unread: collections.deque[tuple[Array, PyTree, PyTree]] = collections.deque()
-        goal, going = self.done + count, True
+        goal = self.done + count
+
+        def read_all_but(kept: int) -> bool:
+            """Whether those steps were taken. One wait serves them all, since waking takes a core's time."""
+            outcomes = [unread[index][0] for index in range(len(unread) - kept)]
+            jax.block_until_ready(outcomes[-1:])
+            return all(self._read(*unread.popleft(), rows) for _ in outcomes)
+
         for batch in map(copied, itertools.islice(self.batches, count)):
             current, previous, opt_state, status = self.run
             point, opt_state, status, record = self.step(
@@ -193,10 +200,10 @@ class StepLoop(Loop):
             )
             self.run = Run(point, current, opt_state, status)
             unread.append((status, record, batch))
-            if len(unread) > _STEPS_AHEAD and not (going := self._read(*unread.popleft(), rows)):
+            if len(unread) > _STEPS_AHEAD and not read_all_but(2):
                 break
-        while going and unread:
-            going = self._read(*unread.popleft(), rows)
+        else:
+            read_all_but(0)
         if len(unread) % 2:  # Each step after a failure only swapped the two points.
             self.run = self.run._replace(current=self.run.previous, previous=self.run.current)
         if rows:
