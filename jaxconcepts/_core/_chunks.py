@@ -27,6 +27,16 @@ def chunk_entries() -> int:
     return _CPU_CHUNK_ENTRIES if on_cpu() else _ACCELERATOR_CHUNK_ENTRIES
 
 
+def over_stacks(function: Callable[..., PyTree], *stacks: PyTree) -> PyTree:
+    """`vmap`, but a stack of one runs in its own shapes.
+
+    XLA then transposes a matrix without copying it, and shares work with a model's other passes.
+    """
+    if len(jax.tree.leaves(stacks)[0]) != 1:
+        return jax.vmap(function)(*stacks)
+    return jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], stacks)))
+
+
 def over_chunks(
     function: Callable[[PyTree, Array], tuple[PyTree, PyTree]], data: PyTree, chunk_size: int
 ) -> tuple[PyTree, PyTree]:

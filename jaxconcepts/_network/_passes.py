@@ -15,6 +15,7 @@ from jaxconcepts._core import (
     chunk_entries,
     on_cpu,
     over_chunks,
+    over_stacks,
     over_steps,
     replace_padding,
 )
@@ -77,8 +78,8 @@ def reduce_gradients(
     plan = _Plan.of(model, network, seeds.count, entries, chunk_size, prefers)
 
     def of_examples(examples: PyTree, fresh: Array, group: Array) -> tuple[PyTree, PyTree]:
-        signals = jax.vmap(lambda own, new: _signals(model, network, seeds, plan, own, new, group))(
-            examples, fresh
+        signals = over_stacks(
+            lambda own, new: _signals(model, network, seeds, plan, own, new, group), examples, fresh
         )
         return statistic(_chunk(model, network, signals, examples[1], fresh / plan.groups))
 
@@ -230,7 +231,7 @@ def _signals(
         cotangents = seeds.cotangents(data, outputs, index)
         return pullback([jnp.where(align(counts, each.ndim), each, 0) for each in cotangents])
 
-    return outputs, rows, jax.vmap(backward)(group * plan.width + jnp.arange(plan.width))
+    return outputs, rows, over_stacks(backward, group * plan.width + jnp.arange(plan.width))
 
 
 def _chunk(model: TracedModel, network: Network, signals: Any, data: PyTree, share: Array) -> Chunk:

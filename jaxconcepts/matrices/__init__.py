@@ -6,7 +6,6 @@ from jaxconcepts.matrices._eigenpairs import eigenpairs
 from jaxconcepts.matrices._factors import Basis as Basis
 from jaxconcepts.matrices._factors import Factors as Factors
 from jaxconcepts.matrices._factors import add_factors as add_factors
-from jaxconcepts.matrices._factors import blockwise as blockwise
 from jaxconcepts.matrices._factors import diagonal_of as diagonal_of
 from jaxconcepts.matrices._factors import eigh_all as eigh_all
 from jaxconcepts.matrices._factors import is_factors as is_factors

@@ -53,13 +53,6 @@ def diagonal_of(factor: Array) -> Array:
     return factor if factor.ndim == 2 else jnp.diagonal(factor, axis1=1, axis2=2)
 
 
-def blockwise(function: Callable[..., Any], *stacks: Any) -> Any:
-    """`vmap`, but for a single block. XLA copies a stack to transpose it, and a plain matrix it does not."""
-    if len(jax.tree.leaves(stacks)[0]) != 1:
-        return jax.vmap(function)(*stacks)
-    return jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda leaf: leaf[0], stacks)))
-
-
 def each_block(decompose: Callable[[Array], Any], factor: Array) -> Any:
     """On a CPU one block after the other, since two batched LAPACK calls at once wait for each other."""
     in_turn = functools.partial(jax.lax.map, decompose)

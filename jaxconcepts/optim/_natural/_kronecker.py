@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, PyTree, align
+from jaxconcepts._core import Array, PyTree, align, over_stacks
 from jaxconcepts._network import INPUT
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Problem
-from jaxconcepts.matrices import blockwise, diagonal_of, inverse_roots, is_factors
+from jaxconcepts.matrices import diagonal_of, inverse_roots, is_factors
 from jaxconcepts.optim._curvature import Curvature
 from jaxconcepts.optim._estimates import MAX_FACTOR, blend
 from jaxconcepts.optim._natural._constants import CONSTANTS, TINY
@@ -82,7 +82,7 @@ class KroneckerPreconditioner(Preconditioner):
             if index in biases:
                 matrices = jnp.concatenate([matrices, vector[biases[index]].reshape(len(matrices), 1, -1)], 1)
             return Block(
-                matrices, blockwise(_product, inverse, matrices), index, roles[index], is_matrix=True
+                matrices, over_stacks(_product, inverse, matrices), index, roles[index], is_matrix=True
             )
 
         return [block(*pair) for pair in enumerate(curvature.inverse) if pair[1] is not None]
@@ -128,16 +128,16 @@ class _Side(NamedTuple):
             0 if old is None else old.vectors
         )
         sketch = (factor @ probes) / align(shift, 3)
-        system = blockwise(lambda a, b: a.T @ b, probes + sketch, sketch)
+        system = over_stacks(lambda a, b: a.T @ b, probes + sketch, sketch)
         # The factor's rank may be lower, and rounding must not make the system indefinite.
         jitter = 8 * jnp.finfo(factor.dtype).eps * diagonal_of(system).sum(-1) + TINY
         return cls(system + align(jitter, 3) * _identity(system), sketch, shift)
 
     def inverse(self, root: Array) -> Array | Deflation:
         if self.sketch is not None:
-            vectors = blockwise(lambda a, b: a @ b.T, self.sketch, root)
+            vectors = over_stacks(lambda a, b: a @ b.T, self.sketch, root)
             return Deflation(vectors, vectors.mT, 1 / self.shift)
-        return root**2 if root.ndim == 2 else blockwise(lambda a: a.T @ a, root)
+        return root**2 if root.ndim == 2 else over_stacks(lambda a: a.T @ a, root)
 
 
 def _sides(

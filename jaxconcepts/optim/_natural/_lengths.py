@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, divide, observation_shape, psum, weighted
+from jaxconcepts._core import Array, divide, observation_shape, over_stacks, psum, weighted
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.fisher.estimators import HeadPart, Problem, TracedTerm
-from jaxconcepts.matrices import blockwise
 from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._natural._preconditioner import Block, Role
 
@@ -79,7 +78,7 @@ def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[A
             vector.dtype
         ), excess
 
-    return blockwise(of_block, *block[:2]) if block.is_matrix else of_block(*block[:2])
+    return over_stacks(of_block, *block[:2]) if block.is_matrix else of_block(*block[:2])
 
 
 def _clipped(vector: Array, direction: Array) -> tuple[Array, Array]:
