@@ -111,7 +111,11 @@ class LayerGradients:
     """Of the devices that the one example spans, if it is a whole batch."""
 
     def formed(self) -> LeafGradients:
-        return LeafGradients(_each(self._layout.from_matrices)(jnp.moveaxis(self._matrices(), 3, 1)))
+        kinds = {(use.num_rows, use.transposed, is_index(use.left)) for use in self.uses}
+        # One product is quicker than a sum of outer products, of which a model's derivatives make many.
+        joins = not self.whole_batch and kinds == {(1, False, False)}
+        own = dataclasses.replace(self, uses=[self._joined()]) if joins else self
+        return LeafGradients(_each(self._layout.from_matrices)(jnp.moveaxis(own._matrices(), 3, 1)))
 
     def compact(self) -> "Gradients":
         return self if not self.whole_batch and prefers_gram(self.layer) else self.formed()
@@ -201,13 +205,17 @@ class LayerGradients:
 
         return whole_of(functools.reduce(jnp.add, map(of_use, self.uses)), self.axis_name)
 
+    def _joined(self) -> OuterProducts:
+        """Uses of one kind as one."""
+        sides = zip(*map(OuterProducts.flat, self.uses), strict=True)
+        left, right = (jnp.concatenate(side, 3) for side in sides)
+        return OuterProducts(left, right, self.uses[0].transposed)
+
     def _disjoint_rows(self) -> tuple[Array, Array] | None:
         """Rows whose outer products share no entry, so that they can be squared before they are added."""
         if self.whole_batch or not has_disjoint_rows(self.layer):
             return None
-        left, right = (
-            jnp.concatenate(side, 3) for side in zip(*map(OuterProducts.flat, self.uses), strict=True)
-        )
+        left, right, _ = self._joined()
         if left.shape[3] == 1:
             return left, right
         if not is_index(left):  # A table's rows, once rotated, overlap.

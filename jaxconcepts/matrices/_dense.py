@@ -1,5 +1,6 @@
 """A matrix with every entry stored."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -75,20 +76,24 @@ class Dense(NamedTuple):
     @precise()
     def cholesky(self, damping: ArrayLike) -> Array:
         """The lower triangular `L` with `L Lᵀ = F + damping·I`, or NaN if there is none."""
-        damping = jnp.asarray(damping, self.entries.dtype)
-        plain = jnp.linalg.cholesky(self.entries + damping * jnp.eye(len(self.entries), dtype=damping.dtype))
-
-        def repaired() -> Array:
-            # Rounding can leave a singular F with negative eigenvalues that outweigh a small damping.
-            values, vectors = jnp.linalg.eigh(self.entries)
-            roots = jnp.sqrt(jnp.where(_is_rounding(values), 0, values) + damping)
-            upper = jnp.linalg.qr(roots[:, None] * vectors.T, mode="r")
-            return upper.T * jnp.sign(jnp.diag(upper))[None]
-
-        return jax.lax.cond(jnp.isnan(plain).any() & (damping > 0), repaired, lambda: plain)
+        return damped_root(self.entries, damping, jnp.linalg.cholesky)
 
     def _template_for(self, stored: dict[str, Any]) -> "Dense":
         return with_stored_assumptions(self, stored)
+
+
+def damped_root(entries: Array, damping: ArrayLike, factorise: Callable[[Array], Array]) -> Array:
+    damping = jnp.asarray(damping, entries.dtype)
+    plain = factorise(entries + damping * jnp.eye(len(entries), dtype=damping.dtype))
+
+    def repaired() -> Array:
+        # Rounding can leave a singular F with negative eigenvalues that outweigh a small damping.
+        values, vectors = jnp.linalg.eigh(entries)
+        roots = jnp.sqrt(jnp.where(_is_rounding(values), 0, values) + damping)
+        upper = jnp.linalg.qr(roots[:, None] * vectors.T, mode="r")
+        return upper.T * jnp.sign(jnp.diag(upper))[None]
+
+    return jax.lax.cond(jnp.isnan(plain).any() & (damping > 0), repaired, lambda: plain)
 
 
 def _is_rounding(eigenvalues: Array) -> Array:

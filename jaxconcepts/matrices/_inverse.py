@@ -1,18 +1,27 @@
-"""Inverse square roots of many positive definite factors at once.
+"""Square roots of positive definite matrices, and their inverses, for use within a training step.
 
 On a CPU they are made of matrix products: LAPACK's threads spin after each call, which slows the next steps
-of a training loop by half.
+by half.
 """
 
 import jax
 import jax.numpy as jnp
+from jax.lax import dynamic_slice_in_dim, dynamic_update_slice_in_dim
 from jax.scipy.linalg import solve_triangular
 
 from jaxconcepts._core import Array, on_cpu, over_devices, varying_like
 
 _SIZE_STEP = 96
-_MAX_UNBLOCKED = 32
-_BLOCKS = 8
+_LEAST_PANEL, _MOST_PANELS = 32, 16
+_MAX_ELIMINATED = 1024
+"""For one larger root, LAPACK saves more time than its idle threads waste."""
+
+
+def root_of(matrix: Array) -> Array:
+    """The lower triangular `L` of `L Lᵀ`. It holds a NaN if there is none."""
+    if on_cpu() and len(matrix) <= _MAX_ELIMINATED:
+        return _eliminate(matrix[None])[0][0].T
+    return jnp.linalg.cholesky(matrix)
 
 
 def inverse_roots(factors: list[Array]) -> list[Array]:
@@ -37,34 +46,38 @@ def _invert(matrices: Array) -> Array:
         identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
         return solve_triangular(jnp.linalg.cholesky(matrices), varying_like(identity, matrices), lower=True)
 
-    return _eliminate(matrices) if on_cpu() else by_cholesky(matrices)
+    return _eliminate(matrices)[1] if on_cpu() else by_cholesky(matrices)
 
 
 @jax.jit
-def _eliminate(matrices: Array) -> Array:
-    """The row operations that turn `L Lᵀ` into `Lᵀ` turn the identity into `L⁻¹`.
+def _eliminate(matrices: Array) -> tuple[Array, Array]:
+    """`Lᵀ` and `L⁻¹`: the row operations that turn `L Lᵀ` into the first turn the identity into the second.
 
-    Both share one array: left of the current block it holds the identity's columns, and right of it its own.
+    A panel's rows are reduced one by one, and then clear all later rows in one product. Those hold the
+    identity's columns left of the panel, and their own from there on.
     """
-    size = matrices.shape[-1]
-    if size == 1:
-        return jax.lax.rsqrt(matrices)
-    width = 1 if size <= _MAX_UNBLOCKED else -(-size // _BLOCKS)
-    steps = -(-size // width)
-    position, times = jnp.arange(steps * width), jnp.multiply if width == 1 else jnp.matmul
+    count, size, _ = matrices.shape
+    panels = 1 if size <= 2 * _LEAST_PANEL else min(size // _LEAST_PANEL, _MOST_PANELS)
+    width = -(-size // panels)
+    column, line = jnp.arange(panels * width)[None, None], jnp.arange(width)[None, :, None]
+    identity = jnp.broadcast_to(jnp.eye(width, dtype=matrices.dtype), (count, width, width))
 
-    def reduce(step: Array, work: Array) -> Array:
-        start, block = step * width, position // width - step
-        rows = jax.lax.dynamic_slice_in_dim(work, start, width, axis=1)
-        root = _eliminate(jax.lax.dynamic_slice_in_dim(rows, start, width, axis=2))
-        unit = (position[None, None] == start + jnp.arange(width)[None, :, None]).astype(work.dtype)
-        along, down = block[None, None], block[None, :, None]
-        rows = times(root, jnp.where(along == 0, unit, rows))
-        multiples = jnp.where(along > 0, rows, -unit).mT
-        return jnp.where((down == 0) | (along == 0), 0, work) - times(multiples, rows)
+    def reduce_panel(work: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
+        def reduce_row(index: Array, panel: Array) -> Array:
+            multiples = jnp.where(line < index, dynamic_slice_in_dim(panel, start + index, 1, 2), 0)
+            row = dynamic_slice_in_dim(panel, index, 1, 1) - multiples.mT @ panel
+            row *= jax.lax.rsqrt(dynamic_slice_in_dim(row, start + index, 1, 2))
+            return dynamic_update_slice_in_dim(panel, row, index, 1)
 
-    work = jax.lax.fori_loop(0, steps, reduce, _padded(matrices, steps * width))[:, :size, :size]
-    return jnp.tril(work)
+        panel = jnp.concatenate([dynamic_slice_in_dim(work, start, width, 1), identity], 2)
+        panel, corner = jnp.split(jax.lax.fori_loop(0, width, reduce_row, panel), [column.size], 2)
+        rows, is_later = dynamic_update_slice_in_dim(panel, corner, start, 2), column >= start + width
+        work = jnp.where((column < start) | is_later, work, 0) - jnp.where(is_later, panel, 0).mT @ rows
+        return work, (panel, rows)
+
+    stacks = jax.lax.scan(reduce_panel, _padded(matrices, column.size), width * jnp.arange(panels))[1]
+    upper, inverse = (jax.lax.collapse(stack.swapaxes(0, 1), 1, 3)[:, :size, :size] for stack in stacks)
+    return jnp.triu(upper), jnp.tril(inverse)
 
 
 def _padded(matrices: Array, size: int) -> Array:

@@ -8,7 +8,8 @@ import optax
 from jax.scipy.linalg import cho_solve
 
 from jaxconcepts._core import Array, ArrayLike, PyTree, check_like, precise
-from jaxconcepts.matrices._dense import Dense
+from jaxconcepts.matrices._dense import Dense, damped_root
+from jaxconcepts.matrices._inverse import root_of
 from jaxconcepts.matrices._merge import Assumptions, joint_assumptions, shares, with_stored_assumptions
 from jaxconcepts.matrices._vectors import as_vector, check_dense_size, checks_damping
 
@@ -34,7 +35,11 @@ class LowRank(NamedTuple):
     def solve(self, vector: PyTree, *, damping: ArrayLike) -> PyTree:
         if self._spare() <= 0:
             return self._dense().solve(vector, damping=damping)
-        vector, factor = as_vector(vector, self.diagonal()), self.gram().cholesky(damping)
+        # The solves below must be substitutions: with an explicit inverse, the cancellation leaves noise.
+        vector, factor = (
+            as_vector(vector, self.diagonal()),
+            damped_root(self.gram().entries, damping, root_of),
+        )
 
         def woodbury(vector: PyTree) -> PyTree:
             explained = self.combine(cho_solve((factor, True), self.project(vector)))

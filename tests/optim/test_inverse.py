@@ -2,8 +2,10 @@
 
 import jax
 import numpy as np
+import pytest
 
 from jaxconcepts.matrices import inverse_roots
+from jaxconcepts.matrices._inverse import root_of
 
 
 def test_ill_conditioned_factors_of_mixed_sizes():
@@ -19,6 +21,17 @@ def test_ill_conditioned_factors_of_mixed_sizes():
         root = np.linalg.cholesky(np.float64(factor))
         whitened = root.mT @ np.float64(inverse).mT @ np.float64(inverse) @ root
         np.testing.assert_allclose(np.linalg.eigvalsh(whitened), 1, atol=2e-3)
+
+
+@pytest.mark.parametrize("size", [5, 131])
+def test_a_root_is_backward_stable_and_nan_if_there_is_none(size):
+    """Woodbury's identity needs that of a matrix whose condition is near what float32 can hold."""
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
+    matrix = np.float32(basis * np.geomspace(1, 1e-6, size) @ basis.T)
+    root = np.float64(root_of(matrix))
+    assert not np.triu(root, 1).any()
+    np.testing.assert_allclose(root @ root.T, matrix, atol=1e-6 * matrix.max(), rtol=0)
+    assert np.isnan(root_of(matrix - np.eye(size, dtype="f") / 100)).any()
 
 
 def test_an_accelerator_gets_cholesky_and_no_sequential_loop(monkeypatch):
