@@ -27,8 +27,9 @@ def nan_where(spoilt: Array, tree: PyTree) -> PyTree:
 
 def has_finite_sum(tree: PyTree) -> Array:
     """A NaN or an infinity shows in the sum, which XLA forms several times as fast as `all_finite`."""
-    leaves = jax.tree.leaves(tree)
-    return jnp.isfinite(sum(jnp.sum(leaf, dtype=jnp.result_type(leaf, jnp.float32)) for leaf in leaves))
+    sums = [jnp.sum(leaf, dtype=jnp.result_type(leaf, jnp.float32)) for leaf in jax.tree.leaves(tree)]
+    # Were they added up, XLA would repeat all the additions in every kernel that reads the result.
+    return jnp.all(jnp.isfinite(jnp.array(sums)))
 
 
 def all_finite(tree: PyTree) -> Array:
