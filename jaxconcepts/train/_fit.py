@@ -120,7 +120,13 @@ def fit(
     if is_stream(data):
         _check_stream(batch_size, target_loss)
         batches = iter(data)
-        first = list(itertools.islice(batches, 1)) if steps != 0 and _is_mixed(as_arrays(params)) else []
+        needs_a_batch = resume is None and _is_mixed(as_arrays(params))
+        if needs_a_batch and steps == 0:
+            raise ValueError(
+                "data must be arrays, such as one batch, when steps=0 and params hold integers beside "
+                "floats, since only the objective can tell whether those are indices; got an iterator"
+            )
+        first = list(itertools.islice(batches, int(needs_a_batch)))
         start, opt_state = _start(params, model_state, key, resume, task, None, lambda _: map(checked, first))
         kind = StepLoop if _is_large(start.params) else BlockLoop
         loop = kind(task, start, opt_state, steps, itertools.chain(first, batches))

@@ -295,3 +295,7 @@ def test_indices_among_the_parameters_stay_fixed(is_natural):
     assert result.steps == 200
     np.testing.assert_array_equal(result.params["columns"], np.int32([2, 1]), strict=True)
     np.testing.assert_allclose(result.params["w"], [2, -1], atol=1e-2)
+    template = fit(objective, start, optimizer, batch, steps=0)
+    assert template.params["columns"].dtype == np.int32
+    with pytest.raises(ValueError, match="such as one batch"):
+        fit(objective, start, optimizer, iter([batch]), steps=0)
