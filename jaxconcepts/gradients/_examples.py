@@ -110,14 +110,14 @@ def sum_over_examples(
 
 def map_examples(
     problem: Problem,
-    statistic: Callable[[Chunk], Array],
+    statistic: Callable[[Chunk], PyTree],
     entries: Callable[[Layer], int],
     more_entries: int = 0,
 ) -> PyTree:
-    """The statistic with the examples along its last axis, for each term as `by_term` gives them."""
+    """Each of the statistic's arrays with the examples along its last axis, as `by_term` gives them."""
 
-    def of_term(term: TracedTerm) -> Array:
+    def of_term(term: TracedTerm) -> PyTree:
         _, rows = over_examples(problem, term, lambda chunk: (None, statistic(chunk)), entries, more_entries)
-        return rows[:, 0].T
+        return jax.tree.map(lambda leaf: leaf[:, 0].T, rows)
 
-    return by_term(problem.terms, list(map(of_term, problem.terms)))
+    return jax.tree.map(lambda *parts: by_term(problem.terms, parts), *map(of_term, problem.terms))

@@ -29,7 +29,7 @@ from jaxconcepts.gradients._examples import PassOptions, map_examples, on_proble
 from jaxconcepts.gradients._inverse import Solved, inverse_of
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.matrices import Basis, Matrix, decomposed, mask_of, template_of
-from jaxconcepts.risk import by_term, split_terms
+from jaxconcepts.risk import split_terms
 
 _QUERY_CHUNKS = 4
 """The queries that are held at once may take as much as this many chunks. More take more passes."""
@@ -188,13 +188,9 @@ def _self_scores(problem: Problem, matrix: Any, damping: Array) -> tuple[PyTree,
     """With a flag for each that rounding has destroyed, which is NaN."""
     inverse = _inverse(problem, matrix, damping)
 
-    def statistic(chunk: Chunk) -> tuple[None, PyTree]:
+    def statistic(chunk: Chunk) -> tuple[Array, Array]:
         scores, lost = inverse.quadratic(chunk.gradients)
-        return None, (nan_where(lost, scores)[:, 0], lost)
+        return nan_where(lost, scores), lost
 
-    rows = [
-        over_examples(problem, term, statistic, inverse.entries, inverse.more_entries)[1]
-        for term in problem.terms
-    ]
-    scores, lost = zip(*rows, strict=True)
-    return by_term(problem.terms, scores), jnp.concatenate(lost)
+    scores, lost = map_examples(problem, statistic, inverse.entries, inverse.more_entries)
+    return scores, jnp.concatenate(jax.tree.leaves(lost))
