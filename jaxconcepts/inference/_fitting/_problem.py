@@ -123,7 +123,7 @@ class TotalLoss:
         return array.astype(self.dtype) if array.dtype.kind == "f" else array
 
 
-def pose(terms: list[ChunkedTerm], start: Any, dtype: Any, eps: float, *, observed: bool) -> TotalLoss:
+def total_loss(terms: list[ChunkedTerm], start: Any, dtype: Any, eps: float, *, observed: bool) -> TotalLoss:
     """The problem in units in which the mean weight is 1, and no target of least squares is larger."""
     xp, losses = namespace(start), [loss for term in terms for loss in term.losses]
     totals, lives = zip(*(sums for term in terms for sums in term.weight_sums()), strict=True)

@@ -1,4 +1,4 @@
-"""From a model, its likelihoods and its data to a `TotalLoss`, and from its solution to an `Estimate`."""
+"""From a model, its likelihoods and its data to a `TotalLoss` that is solved."""
 
 import copy
 import functools
@@ -15,16 +15,16 @@ from jaxconcepts._core import Array, PyTree, count_examples, is_key, jaxprs, onl
 from jaxconcepts._network import Outputs, Parameters, with_parameters
 from jaxconcepts.inference._columns import multiplied_columns
 from jaxconcepts.inference._estimate import Estimate
-from jaxconcepts.inference._fitting._errors import FitOptions, Solution, solve
+from jaxconcepts.inference._fitting._errors import FitOptions, solve
 from jaxconcepts.inference._fitting._passes import FitData, HeadLoss
-from jaxconcepts.inference._fitting._problem import pose
+from jaxconcepts.inference._fitting._problem import total_loss
 from jaxconcepts.inference._fitting._profile import profile
 from jaxconcepts.inference._fitting._quadratic import Box
+from jaxconcepts.inference._fitting._report import estimate_of, in_result_type
 from jaxconcepts.inference._fitting._term import ChunkedTerm
 from jaxconcepts.inference._labels import Labels
-from jaxconcepts.inference._linear_algebra import mark_unidentified, namespace, norm, triangular_factor
+from jaxconcepts.inference._linear_algebra import namespace
 from jaxconcepts.inference._precision import check_widened, widened
-from jaxconcepts.inference._status import Status
 from jaxconcepts.inference._student import half_width
 from jaxconcepts.inference._vector import ravel, ravel_bounds, unravel
 from jaxconcepts.likelihoods import has_exact_fisher, has_unknown_dispersion, is_likelihood
@@ -97,14 +97,14 @@ def estimate(
     box = _box(bounds, params, parameters, joint, dtype)
     eps = max(float(jnp.finfo(dtype).eps), *map(_rounding, traces))
     observed = not all(_has_fisher(loss.likelihood) for loss in losses.values())
-    problem = pose(terms, start, dtype, eps, observed=observed)
+    problem = total_loss(terms, start, dtype, eps, observed=observed)
     tolerance = math.sqrt(eps) if request.tolerance is None else request.tolerance
     options = FitOptions(
         request.robust, request.max_steps, tolerance, _clusters_with_weight(terms, request.num_clusters)
     )
     solution = solve(problem, start, box, options, is_density=request.is_density)
 
-    result = _result(solution, box, fitted, likelihood, losses)
+    result = estimate_of(solution, box, fitted, likelihood, losses)
     whole = parameters.whole(jax.tree.leaves(result.params))
     if mask is not None:
         whole = only_flagged(static_mask(mask, params), whole)
@@ -118,7 +118,7 @@ def estimate(
         found |= multiplied_columns(trace, columns[term.name]) if any(columns.get(term.name, ())) else {}
     labels = Labels(found, [str(term.name) for term in given if term.name is not None], request.in_order)
     result = jax.tree.map(
-        functools.partial(_in_result_type, xp, dtype), result._replace(labels=labels.encoded())
+        functools.partial(in_result_type, xp, dtype), result._replace(labels=labels.encoded())
     )
     return result._replace(params=whole)
 
@@ -234,64 +234,3 @@ def _box(bounds: Any, params: PyTree, parameters: Parameters, joint: Any, dtype:
         xp.concatenate([xp.asarray(lower, joint.dtype), 0 * joint]),
         xp.concatenate([xp.asarray(upper, joint.dtype), np.inf * joint]),
     )
-
-
-def _result(
-    solution: Solution, box: Box, like: PyTree, likelihood: PyTree, losses: dict[int, HeadLoss]
-) -> Estimate:
-    problem, point, size = solution.problem, solution.point, solution.problem.size
-    xp, converged = namespace(point.params), solution.status[0] == Status.CONVERGED
-    stopped = point.held if box.lower is None else point.held & (box.lower < box.upper)
-    root = xp.where((stopped | ~converged)[:, None], np.nan, solution.root)
-    errors = xp.where(solution.unidentified & converged, np.inf, norm(root))
-    root = root[:size] if len(root) == size else _triangular_root(root[:size])
-    free = solution.unidentified[:size] & converged
-    null = xp.where(free[:, None] & ~point.known[None, :], (point.vectors / point.scale[:, None])[:size], 0)
-
-    def dispersion(own: Any) -> tuple[Any, Any]:
-        _, joint, group = losses[id(own)]
-        if joint is not None:
-            return point.params[joint], errors[joint]
-        value = _given_dispersion(own) if group is None else solution.dispersions[group]
-        return xp.asarray(value, root.dtype), np.nan
-
-    def for_likelihoods(part: int) -> PyTree:
-        return jax.tree.map(lambda own: dispersion(own)[part], likelihood, is_leaf=is_likelihood)
-
-    known = point.known.sum()
-    return Estimate(
-        params=unravel(point.params[:size], like),
-        standard_errors=unravel(errors[:size], like),
-        covariance=mark_unidentified(root @ root.T, free),
-        log_likelihood=solution.log_likelihood,
-        converged=converged,
-        steps=solution.steps,
-        rank=known - (~point.held[size:] & ~solution.unidentified[size:]).sum(),
-        dispersion=for_likelihoods(0),
-        dispersion_error=for_likelihoods(1),
-        degrees_of_freedom=solution.df,
-        num_observations=problem.observations,
-        num_estimated=known + stopped.sum(),
-        at_bound=unravel(point.held[:size], like),
-        status=solution.status,
-        covariance_root=root,
-        null_space=null if len(errors) == size else _triangular_root(null),
-    )
-
-
-def _given_dispersion(likelihood: Any) -> Any:
-    """1 unless it is one of the library's, and has one number for it."""
-    given = getattr(likelihood, "dispersion", None) if hasattr(likelihood, "per_example") else None
-    return 1.0 if given is None or np.ndim(given) else given
-
-
-def _triangular_root(root: Any) -> Any:
-    """A square root of the same covariance. A row of NaN stays one."""
-    xp = namespace(root)
-    undefined = xp.isnan(root).any(1)[:, None]
-    return xp.where(undefined, np.nan, triangular_factor(xp.where(undefined, 0, root).T).T)
-
-
-def _in_result_type(xp: Any, dtype: Any, leaf: Any) -> Array:
-    leaf = xp.asarray(leaf)
-    return leaf.astype({"f": dtype, "i": np.int32}.get(leaf.dtype.kind, leaf.dtype))
