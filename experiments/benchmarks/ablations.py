@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from jaxconcepts.optim._natural._constants import CONSTANTS
 DEFAULTS = {
     name: float(value) for name, value in dataclasses.asdict(CONSTANTS).items() if isinstance(value, float)
 }
+COUNTS = {name: value for name, value in dataclasses.asdict(CONSTANTS).items() if name not in DEFAULTS}
+"""These shape the program, so each change compiles anew."""
 DECAYS = "momentum", "curvature_decay", "easing", "coasting"
 
 
@@ -52,7 +55,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="in which the model computes")
     parser.add_argument("--structure", default="kfac")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("constants", nargs="*", default=list(DEFAULTS))
+    parser.add_argument("constants", nargs="*", default=[*DEFAULTS, *COUNTS])
     args = parser.parse_args()
     task = varied(TASKS[args.task](), args.examples, args.repeated, args.dtype)
     track = Track(task)
@@ -61,10 +64,18 @@ def main() -> None:
         vars(CONSTANTS).update(constants)  # Traced, so that one program serves all.
         return jc.optim.natural_gradient(*task[:2], task.judged_on, steps=steps, structure=args.structure)
 
+    def loss_with(name: str, factor: float) -> float:
+        if name in DEFAULTS:
+            return track.run(make, 0, args.steps, changed(name, factor)).loss
+        vars(CONSTANTS).update({name: jax.tree.map(lambda count: math.ceil(factor * count), COUNTS[name])})
+        loss = Track(task).run(make, 0, args.steps, DEFAULTS).loss
+        vars(CONSTANTS).update(COUNTS)
+        return loss
+
     usual = track.run(make, 0, args.steps, DEFAULTS).loss
     print(f"loss {usual:.4g}; its change with a thousandth of the constant, with half and with twice:")
     for name in args.constants:
-        losses = [track.run(make, 0, args.steps, changed(name, factor)).loss for factor in (1e-3, 0.5, 2)]
+        losses = [loss_with(name, factor) for factor in (1e-3, 0.5, 2)]
         print(f"  {name:22}" + "".join(f"{loss / usual - 1:+8.1%}" for loss in losses), flush=True)
 
 

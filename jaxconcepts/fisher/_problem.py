@@ -151,6 +151,10 @@ class Problem:
         flags = [term.model.interacts for term in self.terms if term.model.interacts is not None]
         return functools.reduce(jnp.logical_or, flags) if flags else None
 
+    def along(self, directions: Directions) -> "Problem":
+        """With another kind of matrix."""
+        return dataclasses.replace(self, directions=directions)
+
     def compared(self) -> "Problem":
         """The problem with values to settle what no proof can. Without them such examples may interact."""
         terms = [dataclasses.replace(term, model=compared(term.model)) for term in self.terms]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconcepts._core import Array, PyTree, as_threefry, has_finite_sum, is_key, zeros_for
-from jaxconcepts.optim._setup import Leaves
+from jaxconcepts.optim._leaves import Leaves
 
 PAUSE_GROWTH = 1 / 3
 

@@ -1,6 +1,5 @@
 """A running estimate of the Fisher matrix in each structure, and the exact solve with it."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -8,11 +7,11 @@ import jax.numpy as jnp
 
 from jaxconcepts._core import Array, PyTree
 from jaxconcepts.fisher import estimators
-from jaxconcepts.fisher.estimators import Directions, Problem
+from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.likelihoods import fisher_matvec_of
 from jaxconcepts.matrices import EigenKronecker, solve_or_nan
 from jaxconcepts.optim._curvature import Curvature
-from jaxconcepts.optim._setup import Leaves
+from jaxconcepts.optim._leaves import Leaves
 
 MAX_FACTOR = 2048
 """A wider factor takes longer to invert than the steps between two refreshes."""
@@ -108,10 +107,6 @@ ESTIMATES = {
     "kfac": KroneckerEstimate(),
     "ekfac": EigenKroneckerEstimate(),
 }
-
-
-def along(problem: Problem, directions: Directions) -> Problem:
-    return dataclasses.replace(problem, directions=directions)
 
 
 def knows_fisher(problem: Problem) -> bool:

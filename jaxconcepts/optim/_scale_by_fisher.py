@@ -19,18 +19,10 @@ from jaxconcepts._core import (
 from jaxconcepts.fisher.estimators import Problem, directions_of
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim._curvature import Curvature, Estimated, pause_after
-from jaxconcepts.optim._estimates import ESTIMATES, along
+from jaxconcepts.optim._estimates import ESTIMATES
+from jaxconcepts.optim._leaves import Leaves, as_gradients, as_updates, trained_gradients
 from jaxconcepts.optim._schedules import as_schedule
-from jaxconcepts.optim._setup import (
-    Leaves,
-    Setup,
-    as_gradients,
-    as_updates,
-    batch_shapes,
-    check_static_count,
-    require,
-    trained_gradients,
-)
+from jaxconcepts.optim._setup import Setup, batch_shapes, check_static_count, require
 
 
 class ScaleByFisherState(NamedTuple):
@@ -155,7 +147,7 @@ def _of_kind(setup: Setup, kind: str | None, problem: Problem) -> Problem:
             f"kind must be 'sampled' for structure={setup.structure!r} and a model whose examples may "
             f"interact, got {kind!r}"
         )
-    return along(problem, directions)
+    return problem.along(directions)
 
 
 def _estimate(setup: Setup, problem: Problem, old: Curvature | None = None, decay: Any = 0.0) -> Estimated:

@@ -1,9 +1,9 @@
 """What an optimizer that uses the Fisher matrix was made for, and a step's arguments in that light."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +15,15 @@ from jaxconcepts._core import (
     Batch,
     Model,
     PyTree,
-    as_arrays,
     as_batch,
-    cast_like,
     check_choice,
     check_count,
-    check_like,
     shapes_of,
-    static_mask,
-    zeros_for,
 )
 from jaxconcepts.fisher import STRUCTURES
 from jaxconcepts.fisher.estimators import Exact, Problem
 from jaxconcepts.likelihoods import Likelihood
-
-Leaves: TypeAlias = tuple[Array, ...]
-"""The parameters that are trained, or a vector like them."""
+from jaxconcepts.optim._leaves import Leaves, select, trained_leaves
 
 MAX_AUTO_DENSE = 400
 """Up to this many parameters, a dense matrix at every step costs about a millisecond."""
@@ -90,57 +83,6 @@ class Setup(NamedTuple):
 
     def select(self, tree: PyTree) -> Leaves:
         return select(self.trained, tree)
-
-
-def trained_leaves(params: PyTree, mask: Any) -> tuple[bool, ...]:
-    """Those that the mask picks. Beside floats, integers are indices or counters, and stay as they are."""
-    floating = [jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in jax.tree.leaves(params)]
-    chosen = jax.tree.leaves(static_mask(True if mask is None else mask, params))
-    return tuple(flag and (own or not any(floating)) for flag, own in zip(chosen, floating, strict=True))
-
-
-def select(trained: Sequence[bool], tree: PyTree) -> Leaves:
-    return tuple(leaf for leaf, flag in zip(jax.tree.leaves(tree), trained, strict=True) if flag)
-
-
-def like(template: PyTree, leaves: Any) -> PyTree:
-    return jax.tree.unflatten(jax.tree.structure(template), leaves)
-
-
-def vector_for(trained: Sequence[bool], params: PyTree) -> PyTree:
-    """Zeros in at least float32, split as the parameters are, and `None` for those that are not trained."""
-    dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in select(trained, params)))
-    zeros = (
-        zeros_for(jax.ShapeDtypeStruct(leaf.shape, dtype), [leaf]) if flag else None
-        for leaf, flag in zip(jax.tree.leaves(params), trained, strict=True)
-    )
-    return like(params, zeros)
-
-
-def trained_gradients(trained: Sequence[bool], grads: PyTree, params: PyTree) -> Leaves:
-    check_like("grads", grads, "params", params)
-    return select(trained, grads)
-
-
-def as_updates(trained: Sequence[bool], leaves: Sequence[Array], grads: PyTree) -> PyTree:
-    """`leaves` in the form and types of `grads`, with zeros for the parameters that are not trained."""
-    remaining = iter(leaves)
-    return like(
-        grads,
-        [
-            cast_like(next(remaining), leaf) if flag else jnp.zeros_like(leaf)
-            for leaf, flag in zip(jax.tree.leaves(grads), trained, strict=True)
-        ],
-    )
-
-
-def as_gradients(grads: PyTree) -> PyTree:
-    """As arrays. An integer's gradient has a type without arithmetic, and becomes a zero that adds to any."""
-
-    def usable(leaf: Any) -> Any:
-        return jnp.zeros(leaf.shape, bool) if getattr(leaf, "dtype", None) == jax.dtypes.float0 else leaf
-
-    return as_arrays(jax.tree.map(usable, grads))
 
 
 def batch_shapes(example_batch: Batch) -> Batch:

@@ -22,16 +22,16 @@ from jaxconcepts._core import (
 from jaxconcepts.matrices import diagonal_of, eigh_all
 from jaxconcepts.optim._curvature import pause_after
 from jaxconcepts.optim._estimates import blend
-from jaxconcepts.optim._setup import (
+from jaxconcepts.optim._leaves import (
     Leaves,
     as_gradients,
     as_updates,
-    check_static_count,
-    like,
+    in_form_of,
     select,
     trained_leaves,
     vector_for,
 )
+from jaxconcepts.optim._setup import check_static_count
 
 _FLOOR = 1e-4
 """Of the mean eigenvalue, so that whitening does not blow up what is only rounding."""
@@ -162,7 +162,9 @@ def _step(gradients: Leaves, state: SoapState, options: tuple[Any, ...]) -> tupl
     next_refresh = jnp.where(
         is_due, state.count + pause_after(state.count, refresh_every), state.next_refresh
     )
-    new = SoapState(count, next_refresh, like(state.mean, mean), like(state.squares, squares), sides)
+    new = SoapState(
+        count, next_refresh, in_form_of(state.mean, mean), in_form_of(state.squares, squares), sides
+    )
     return tuple(_times(_bases(sides), directions, back=True)), new
 
 

@@ -98,7 +98,9 @@ def test_a_step_has_its_nats_and_no_singular_value_takes_it_over():
     whitened = np.diag([10.0] + [2.0] * 63)
     gradient = roots[0] @ whitened @ roots[1].T
     natural = np.linalg.solve(left, gradient) @ np.linalg.inv(right)
-    block = Block(jnp.float32(gradient[None]), jnp.float32(natural[None]), 0, Role(64), is_matrix=True)
+    block = Block(
+        jnp.float32(gradient[None]), jnp.float32(natural[None]), 0, Role(64, is_layer=True), is_matrix=True
+    )
     step = _lengths.limited(block, jnp.full((64, 64), 1e3), jnp.array(4.0), jnp.array(0.5))[0][0]
     values = np.linalg.svd(roots[0].T @ step @ roots[1], compute_uv=False)
     assert_close(np.sum(values**2) / 2, 4 * 0.5**2 * CONSTANTS.nats, 1e-3)

@@ -46,9 +46,15 @@ class Constants:
     """Stands for `1/√fan_in` in embeddings, and in leaves that are no layer."""
     weights_share: float = 0.3
     """Once this share of the weights' own size is more, it counts instead, so that they can grow large."""
+    clipping_widths: tuple[int, ...] = 24, 40, 480
+    """A matrix gets one more round of clipping for each that both its sides exceed. That lifts the mean
+    singular value to 1 and, from 40 on, those a third as large. Smaller ones are mostly noise."""
+    widest_clipped: int = 100
+    """In a layer with one row for each example, clipping a wider matrix costs more time than it saves."""
     full_batch: float = 32.0
     """A batch of fewer observations gets shorter steps, and a longer memory."""
     warm_up: float = 20.0
+    """Steps until the full length. They count as observed from the start, which caps the first floors."""
     annealing: float = 500.0
     """After this many steps, the length falls as `1/√t`."""
     cool_down: float = 0.62

@@ -12,6 +12,7 @@ from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.matrices import diagonal_of, inverse_roots, is_factors
 from jaxconcepts.optim._curvature import Curvature
 from jaxconcepts.optim._estimates import MAX_FACTOR, blend
+from jaxconcepts.optim._leaves import Leaves
 from jaxconcepts.optim._natural._constants import CONSTANTS, TINY
 from jaxconcepts.optim._natural._preconditioner import (
     Block,
@@ -21,7 +22,6 @@ from jaxconcepts.optim._natural._preconditioner import (
     reciprocals,
     roles_of,
 )
-from jaxconcepts.optim._setup import Leaves
 
 _MAX_WHOLE = 513
 """In a layer with one row for each example, a wider inverse would cost more than the gradient."""

@@ -14,15 +14,10 @@ from jaxconcepts._core import Array, divide, observation_shape, over_stacks, psu
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.fisher.estimators import HeadPart, Problem, TracedTerm
 from jaxconcepts.optim._natural._constants import CONSTANTS
-from jaxconcepts.optim._natural._preconditioner import Block, Role
+from jaxconcepts.optim._natural._preconditioner import Block
 
 _QUINTIC = 3.4445, -4.775, 2.0315
 """Muon's odd polynomial, which takes (0, 1] to about 1, and has the slope 3.4 at 0."""
-_WIDTHS = 0, 24, 40, 480
-"""A matrix gets a round of it for each of these that both its sides exceed. That lifts the mean singular
-value to 1 and, from 40 on, those a third as large. Smaller ones are mostly noise, and stay small."""
-_MAX_CLIPPED = 100
-"""In a layer with one row for each example, clipping a wider matrix costs more time than it saves."""
 
 
 def annealing(count: Array, steps: Any) -> Array:
@@ -61,7 +56,7 @@ def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[A
     size = math.prod(block.direction.shape[block.is_matrix :])
     nats = CONSTANTS.nats * (size / 4096) ** CONSTANTS.size_exponent * noise
     nats *= CONSTANTS.normalised_nats if block.role.is_normalised else 1
-    nats *= CONSTANTS.diagonal_nats if block.role == Role() and not block.is_matrix else 1
+    nats *= 1 if block.role.is_layer else CONSTANTS.diagonal_nats
     usual = CONSTANTS.vector_scale if block.role.fan_in is None else block.role.fan_in**-0.5
     change = jnp.maximum(usual**2, CONSTANTS.weights_share**2 * jnp.mean(weights**2))
     change *= CONSTANTS.largest_change**2
@@ -69,7 +64,7 @@ def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[A
     def of_block(vector: Array, direction: Array) -> tuple[Array, Array]:
         if not block.is_matrix:
             direction, square = _clipped(vector, direction)
-        elif block.role.is_shared or min(vector.shape) <= _MAX_CLIPPED:
+        elif block.role.is_shared or min(vector.shape) <= CONSTANTS.widest_clipped:
             direction, square = _spectrally_clipped(vector, direction)
         else:
             square = jnp.sum(vector * direction)
@@ -100,7 +95,7 @@ def _spectrally_clipped(vector: Array, direction: Array) -> tuple[Array, Array]:
     total = nonzero(jnp.sum(squares * identity))
     squares /= total
     product = None
-    for _ in range(sum(len(squares) > width for width in _WIDTHS)):
+    for _ in range(1 + sum(len(squares) > width for width in CONSTANTS.clipping_widths)):
         factor = a * identity + b * squares + c * (squares @ squares)
         product = factor if product is None else product @ factor
         half = factor @ squares

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import Array, PyTree, compiled, is_concrete, nan_where
+from jaxconcepts.optim._leaves import Leaves, in_form_of
 from jaxconcepts.optim._natural._marquardt import LEAST_REDUCTION, adapted
 from jaxconcepts.optim._natural._proposal import Proposal
 from jaxconcepts.optim._natural._state import NaturalGradientState
-from jaxconcepts.optim._setup import Leaves, like
 
 MAX_FAULTS = 16
 """After so many steps in a row whose fault the loss does not show, the updates are NaN."""
@@ -110,7 +110,7 @@ def _settle(
         step_size=step_size,
         momentum=momentum,
         rejected=state.rejected + (share == 0),
-        update=like(state.update, kept),
+        update=in_form_of(state.update, kept),
         curvature=state.curvature._replace(next_refresh=jnp.where(failed, 0, state.curvature.next_refresh)),
         review=optax.tree.where(is_sound, review, before.review),
     )

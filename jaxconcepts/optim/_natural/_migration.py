@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxconcepts._core import PyTree
 from jaxconcepts.matrices import Factors
+from jaxconcepts.optim._leaves import in_form_of
 from jaxconcepts.optim._natural._kronecker import LayerFactors
-from jaxconcepts.optim._setup import like
 
 
 def from_first_release(template: Any, stored: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _block(stored: Any, template: Any) -> Any:
 def _unravelled(flat: Any, template: PyTree) -> PyTree:
     leaves = jax.tree.leaves(template)
     parts = np.split(np.asarray(flat), np.cumsum([leaf.size for leaf in leaves])[:-1])
-    return like(template, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])
+    return in_form_of(template, [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])
 
 
 def _zeros(template: PyTree) -> PyTree:

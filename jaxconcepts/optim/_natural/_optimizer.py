@@ -11,21 +11,13 @@ from jaxconcepts._core import Array, AxisName, Batch, Model, PyTree, as_arrays, 
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim._curvature import Curvature, Estimated
+from jaxconcepts.optim._leaves import Leaves, as_gradients, as_updates, trained_gradients
 from jaxconcepts.optim._natural._line_search import conclude
 from jaxconcepts.optim._natural._preconditioner import Damping
 from jaxconcepts.optim._natural._proposal import Options, estimate, propose, with_directions
 from jaxconcepts.optim._natural._state import NaturalGradientState, initial_state
 from jaxconcepts.optim._natural._structures import PRECONDITIONERS
-from jaxconcepts.optim._setup import (
-    Leaves,
-    Setup,
-    as_gradients,
-    as_updates,
-    batch_shapes,
-    check_static_count,
-    require,
-    trained_gradients,
-)
+from jaxconcepts.optim._setup import Setup, batch_shapes, check_static_count, require
 
 
 def natural_gradient(

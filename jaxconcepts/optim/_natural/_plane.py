@@ -10,9 +10,9 @@ from jaxconcepts._core import Array, count_devices, divide
 from jaxconcepts._core.numerics import finite_part
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Exact, Problem, Sampled, TracedTerm
-from jaxconcepts.optim._estimates import along, knows_fisher
+from jaxconcepts.optim._estimates import knows_fisher
+from jaxconcepts.optim._leaves import Leaves
 from jaxconcepts.optim._natural._constants import CONSTANTS
-from jaxconcepts.optim._setup import Leaves
 
 _DRAWS = 16
 
@@ -64,7 +64,7 @@ def plane_of(
     flat[:2], units = map(divide, flat, lengths), list(map(divide, directions, lengths))
     products = jnp.array([[_dot(unit, other) for unit in flat[:2]] for other in flat])
     risk_slopes, fisher = jnp.zeros_like(products[0]), jnp.zeros_like(products[:2])
-    exact = along(problem, Exact() if knows_fisher(problem) else Sampled(_DRAWS))
+    exact = problem.along(Exact() if knows_fisher(problem) else Sampled(_DRAWS))
     if problem.has_products:
         risk_slopes, fisher = optax.tree.cast(estimators.slopes_and_gram(exact, units), products.dtype)
     rounding = jnp.astype(_rounding(exact), products.dtype)

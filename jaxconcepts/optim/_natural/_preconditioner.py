@@ -16,8 +16,8 @@ from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.optim._curvature import Curvature
 from jaxconcepts.optim._estimates import CurvatureEstimate
+from jaxconcepts.optim._leaves import Leaves
 from jaxconcepts.optim._natural._constants import CONSTANTS, TINY
-from jaxconcepts.optim._setup import Leaves
 
 
 class Damping(NamedTuple):
@@ -41,6 +41,7 @@ class Role(NamedTuple):
     is_shared: bool = True
     """Whether an example uses it more than once, as at each position of an image or a text."""
     is_normalised: bool = False
+    is_layer: bool = False
 
 
 class Block(NamedTuple):
@@ -85,6 +86,7 @@ def roles_of(problem: Problem) -> dict[int, Role]:
             None if layer.kind == "embedding" else layer.layout.size(INPUT),
             sum(layer.rows) > (term.model.size if candidates.any.whole_batch else 1),
             layer.kind == "convolution" and not term.model.independent,
+            is_layer=True,
         )
         for term, candidates in zip(problem.terms, estimators.networks_of(problem), strict=True)
         for index, layer in candidates.any.layers.items()

@@ -11,7 +11,8 @@ from jaxconcepts._core import Array, Batch, PyTree, divide, has_finite_sum, prec
 from jaxconcepts.fisher.estimators import Exact, Probed, Problem, Sampled
 from jaxconcepts.matrices import Dense
 from jaxconcepts.optim._curvature import PAUSE_GROWTH, Curvature, Estimated, pause_after
-from jaxconcepts.optim._estimates import along, blend, knows_fisher
+from jaxconcepts.optim._estimates import blend, knows_fisher
+from jaxconcepts.optim._leaves import Leaves, in_form_of
 from jaxconcepts.optim._natural import _lengths
 from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._natural._marquardt import Easing, Review, first_damping
@@ -20,7 +21,7 @@ from jaxconcepts.optim._natural._preconditioner import Damping, Preconditioner
 from jaxconcepts.optim._natural._repetition import checksum_of
 from jaxconcepts.optim._natural._state import NaturalGradientState
 from jaxconcepts.optim._natural._structures import PRECONDITIONERS
-from jaxconcepts.optim._setup import Leaves, Setup, like
+from jaxconcepts.optim._setup import Setup
 
 
 class Options(NamedTuple):
@@ -69,11 +70,11 @@ class _Step(NamedTuple):
 def with_directions(preconditioner: Preconditioner, problem: Problem) -> Problem:
     """With the kind of matrix that this structure can afford at every refresh."""
     if preconditioner.is_exact and preconditioner.can_be_exact(problem):
-        return along(problem, Exact())
+        return problem.along(Exact())
     # Without a closed form, the root that probes need would take a matrix for each observation.
     likelihoods = [likelihood for term in problem.terms for likelihood in term.likelihoods]
     probes = all(hasattr(own, "fisher_sqrt_matvec") or not hasattr(own, "sample") for own in likelihoods)
-    return along(problem, Probed() if probes and knows_fisher(problem) else Sampled())
+    return problem.along(Probed() if probes and knows_fisher(problem) else Sampled())
 
 
 def estimate(
@@ -189,7 +190,7 @@ def _propose(
         step_size=-step.multiples[0],
         momentum=step.multiples[1],
         faults=jnp.where(is_sound, 0, state.faults + jnp.isfinite(value)),
-        gradients=like(state.gradients, optax.tree.where(usable, summed, before)),
+        gradients=in_form_of(state.gradients, optax.tree.where(usable, summed, before)),
         curvature=curvature,
         review=step.review,
         repetition=optax.tree.where(usable, repetition, state.repetition),

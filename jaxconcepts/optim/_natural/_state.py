@@ -7,10 +7,11 @@ import jax.numpy as jnp
 
 from jaxconcepts._core import Array, PyTree, zeros_for
 from jaxconcepts.optim._curvature import Curvature
+from jaxconcepts.optim._leaves import vector_for
 from jaxconcepts.optim._natural._marquardt import Review
 from jaxconcepts.optim._natural._migration import from_first_release
 from jaxconcepts.optim._natural._repetition import Repetition
-from jaxconcepts.optim._setup import Setup, vector_for
+from jaxconcepts.optim._setup import Setup
 
 
 class NaturalGradientState(NamedTuple):

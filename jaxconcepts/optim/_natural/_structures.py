@@ -20,10 +20,10 @@ from jaxconcepts.optim._estimates import (
     OperatorEstimate,
     blend,
 )
+from jaxconcepts.optim._leaves import Leaves
 from jaxconcepts.optim._natural._constants import CONSTANTS, TINY
 from jaxconcepts.optim._natural._kronecker import KroneckerPreconditioner
 from jaxconcepts.optim._natural._preconditioner import Block, Damping, Preconditioner, reciprocals
-from jaxconcepts.optim._setup import Leaves
 
 
 class DensePreconditioner(Preconditioner, DenseEstimate):
