@@ -1,6 +1,7 @@
 """Log factorials without their large terms, which would cancel in a loss and take its digits along."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,24 @@ from jaxconcepts._core.numerics import kl_terms, nonzero, polynomial
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
+def _elementwise(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """With each derivative as one factor. Otherwise every tangent and cotangent repeats the long formula."""
+
+    def slope(x: Array) -> Array:
+        return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+    factored = jax.custom_jvp(function)
+    factored.defjvps(lambda tangent, _, x: tangent * _elementwise(slope)(x))
+    return factored
+
+
 def log_factorial(x: Array) -> Array:
     """`log x!` for `x ≥ 0`. Unlike `gammaln` it pays for no sine, which only negative numbers need."""
     z, rest = _shifted(x)
     return (x + 0.5) * jnp.log(z) - z + LOG_ROOT_TWO_PI + rest
 
 
+@_elementwise
 def stirling_error(inverse: Array) -> Array:
     """`log x! − (x log x − x + log √(2πx))` at `x = 1/inverse`, which is smooth as `inverse` goes to 0."""
     large = inverse <= 1 / _series_start(inverse)
@@ -28,11 +41,12 @@ def stirling_error(inverse: Array) -> Array:
 
 def _series_start(x: Array) -> int:
     """From here on, Stirling's series has all the type's digits."""
-    return 3 if x.dtype == jnp.float32 else 20
+    return 3 if x.dtype == jnp.float32 else 10
 
 
 def _series(inverse: Array) -> Array:
-    return inverse * polynomial(inverse**2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
+    terms = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+    return inverse * polynomial(inverse**2, terms[:5] if inverse.dtype == jnp.float32 else terms)
 
 
 def _shifted(x: Array) -> tuple[Array, Array]:
@@ -75,12 +89,14 @@ def poisson_nll(rate: Array, log_rate: Array, count: Array) -> Array:
     return kl_terms(count, rate - count, log_ratio(rate, log_rate, count)) + least_poisson_nll(count)
 
 
+@_elementwise
 def log1p_over(t: Array) -> Array:
-    """`log(1 + t)/t`, with its derivatives at 0."""
+    """`log(1 + t)/t`, with its derivatives at 0. There the series of `2 artanh(t/(2 + t))/t` is short."""
     near = t < 0.125
-    terms = [(-1) ** power / (power + 1) for power in range(10 if t.dtype == jnp.float32 else 20)]
-    far = jnp.where(near, 1, t)
-    return jnp.where(near, polynomial(jnp.where(near, t, 0), terms), jnp.log1p(far) / far)
+    small, far = jnp.where(near, t, 0), jnp.where(near, 1, t)
+    terms = [2 / (2 * power + 1) for power in range(4 if t.dtype == jnp.float32 else 8)]
+    inverse = 1 / (2 + small)
+    return jnp.where(near, inverse * polynomial((small * inverse) ** 2, terms), jnp.log1p(far) / far)
 
 
 def log_rising(y: Array, inverse: Array) -> Array:
