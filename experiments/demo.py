@@ -93,7 +93,7 @@ def natural_gradient(data: Batch) -> optax.GradientTransformation:
 
 
 class Curves(NamedTuple):
-    """After each epoch: the steps and seconds so far, and the held-out loss and error rate."""
+    """After each epoch: the steps, the seconds since the first (which compiles), and the held-out results."""
 
     steps: np.ndarray
     seconds: np.ndarray
@@ -101,29 +101,37 @@ class Curves(NamedTuple):
     error: np.ndarray
 
 
-# 7. `fit` runs its steps in one compiled loop. One call could do them all; resuming after each epoch gives
-# the same run, with a pause to look at the held-out data.
+# 7. `fit` runs its steps in one compiled loop. A callback pauses it after each epoch, to look at the
+# held-out data.
 def train(
     name: str, key: Array, optimizer: optax.GradientTransformation, data: Batch, held_out: Batch, epochs: int
 ) -> Curves:
     initial_key, training_key = jax.random.split(key)
     params, statistics = initialize(initial_key)
-    fit = functools.partial(
-        jc.train.fit, objective, params, optimizer, data, model_state=statistics, model_fn=logits_in_training
-    )
-    epoch = functools.partial(fit, steps=len(data[0]) // BATCH_SIZE, batch_size=BATCH_SIZE, key=training_key)
+    steps_per_epoch, rows = len(data[0]) // BATCH_SIZE, []
 
-    result, rows, seconds = None, [], 0.0
-    bar = tqdm(range(epochs), name, unit="epoch")
-    jax.block_until_ready(epoch())  # Compiles, which the clock leaves out.
-    for _ in bar:
-        start = time.perf_counter()
-        result = jax.block_until_ready(epoch(resume=result))
-        seconds += time.perf_counter() - start
-        loss, error = evaluate(result.params, held_out, result.model_state)
-        rows.append((result.position.step, seconds, loss, error))
+    def validate(so_far: jc.train.FitResult) -> None:
+        loss, error = jax.device_get(evaluate(so_far.params, held_out, so_far.model_state))
+        rows.append((so_far.position.step, time.perf_counter(), loss, error))
         bar.set_postfix(held_out_loss=f"{loss:.3f}", accuracy=f"{1 - error:.1%}", refresh=False)
-    return Curves(*np.array(rows).T)
+        bar.update()
+
+    with tqdm(desc=name, total=epochs, unit="epoch") as bar:
+        jc.train.fit(
+            objective,
+            params,
+            optimizer,
+            data,
+            steps=epochs * steps_per_epoch,
+            batch_size=BATCH_SIZE,
+            key=training_key,
+            model_state=statistics,
+            model_fn=logits_in_training,
+            callback=validate,
+            callback_every=steps_per_epoch,
+        )
+    steps, clock, loss, error = np.array(rows).T
+    return Curves(steps, clock - clock[0], loss, error)
 
 
 def plot(runs: dict[str, Curves], path: pathlib.Path) -> None:
