@@ -18,6 +18,7 @@ os.environ.setdefault(
 gc.set_threshold(50_000)  # Tracing makes many objects and few cycles.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # They only serve profilers, and slow lowering.
+jax.config.update("jax_enable_compilation_cache", False)  # Even without a folder, it hashes every program.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 
 
