@@ -39,29 +39,38 @@ def test_independent_examples(name, x64):
     )
     batch = inputs, np.ones(logits.shape[:-1], int)
     truth, gradients = fisher_of(logits, derivatives), categorical_gradients(logits, derivatives, batch[1])
-    arguments = model, CATEGORICAL, params, batch
-
-    assert count_layers(model, params, inputs) == num_layers
-    assert_close(jc.fisher.diagonal(*arguments).diagonal(), np.diag(truth), 1e-10)
-    assert_close(jc.fisher.operator(*arguments).matvec(vector), truth @ flat(vector), 1e-10)
-
-    kfac = jc.fisher.kfac(*arguments)
-    ekfac = jc.fisher.ekfac(*arguments, basis=kfac)
-    kfac_whole, whole = (np.asarray(matrix.to_dense()) for matrix in (kfac, ekfac))
-    assert_close(np.trace(whole), np.trace(truth), 1e-10)
-    assert np.linalg.norm(whole - truth) <= np.linalg.norm(kfac_whole - truth) * (1 + 1e-10)
-
     norms = np.linalg.norm(gradients, axis=1)
-    assert_close(jc.gradients.norms(*arguments), norms, 1e-10)
-    assert_close(
-        jc.gradients.clipped_sum(*arguments, max_norm=norms.mean()), clipped(gradients, norms.mean()), 1e-10
-    )
-    np.testing.assert_allclose(jc.gradients.noise_scale(*arguments), noise_scale(gradients), 1e-8)
-    scores = gradients @ np.linalg.solve(whole + 0.1 * np.eye(len(whole)), gradients.T)
-    assert_close(jc.gradients.influence(*arguments[:3], ekfac, batch, batch, damping=0.1), scores, 1e-10)
-    assert_close(
-        jc.gradients.self_influence(*arguments[:3], ekfac, batch, damping=0.1), np.diag(scores), 1e-10
-    )
+
+    @jax.jit  # In one program, the compiler shares the passes.
+    def results(params, batch):
+        arguments = model, CATEGORICAL, params, batch
+        kfac = jc.fisher.kfac(*arguments)
+        ekfac = jc.fisher.ekfac(*arguments, basis=kfac)
+        return {
+            "diagonal": jc.fisher.diagonal(*arguments).diagonal(),
+            "product": jc.fisher.operator(*arguments).matvec(vector),
+            "norms": jc.gradients.norms(*arguments),
+            "clipped": jc.gradients.clipped_sum(*arguments, max_norm=norms.mean()),
+            "noise": jc.gradients.noise_scale(*arguments),
+            "scores": jc.gradients.influence(*arguments[:3], ekfac, batch, batch, damping=0.1),
+            "own scores": jc.gradients.self_influence(*arguments[:3], ekfac, batch, damping=0.1),
+            "kfac": kfac.to_dense(),
+            "ekfac": ekfac.to_dense(),
+        }
+
+    found = jax.device_get(results(params, batch))
+    assert count_layers(model, params, inputs) == num_layers
+    assert_close(found["diagonal"], np.diag(truth), 1e-10)
+    assert_close(found["product"], truth @ flat(vector), 1e-10)
+    assert_close(np.trace(found["ekfac"]), np.trace(truth), 1e-10)
+    assert np.linalg.norm(found["ekfac"] - truth) <= np.linalg.norm(found["kfac"] - truth) * (1 + 1e-10)
+
+    assert_close(found["norms"], norms, 1e-10)
+    assert_close(found["clipped"], clipped(gradients, norms.mean()), 1e-10)
+    np.testing.assert_allclose(found["noise"], noise_scale(gradients), 1e-8)
+    scores = gradients @ np.linalg.solve(found["ekfac"] + 0.1 * np.eye(len(truth)), gradients.T)
+    assert_close(found["scores"], scores, 1e-10)
+    assert_close(found["own scores"], np.diag(scores), 1e-10)
 
 
 @pytest.mark.parametrize("name", zoo.INTERACTING)
