@@ -68,6 +68,7 @@ def main() -> None:
         if name in DEFAULTS:
             return track.run(make, 0, args.steps, changed(name, factor)).loss
         vars(CONSTANTS).update({name: jax.tree.map(lambda count: math.ceil(factor * count), COUNTS[name])})
+        jax.clear_caches()
         loss = Track(task).run(make, 0, args.steps, DEFAULTS).loss
         vars(CONSTANTS).update(COUNTS)
         return loss
