@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxconcepts._core import Array, PyTree, completed, only_flagged, over_chunks, restricted
+from jaxconcepts._core import Array, PyTree, completed, on_cpu, only_flagged, over_chunks, restricted
 from jaxconcepts._core.numerics import drop_unweighted
 
 
@@ -147,7 +147,7 @@ def _operand_type(features: Array, kernel: Array, like: Array) -> Any:
 
 def _laid_out(x: Array) -> Array:
     """`x` as it stands in memory: XLA's CPU product is far slower if it reads its left operand transposed."""
-    return jax.lax.optimization_barrier(x)
+    return jax.lax.optimization_barrier(x) if on_cpu() else x
 
 
 def _moving(tangents: PyTree) -> PyTree:
