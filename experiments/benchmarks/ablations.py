@@ -20,7 +20,7 @@ DEFAULTS = {
 }
 COUNTS = {name: value for name, value in dataclasses.asdict(CONSTANTS).items() if name not in DEFAULTS}
 """These shape the program, so each change compiles anew."""
-DECAYS = "momentum", "curvature_decay", "easing", "coasting"
+DECAYS = "momentum", "curvature_decay", "easing", "coasting", "unexplained_decay"
 
 
 def changed(name: str, factor: float) -> dict[str, float]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, PyTree
+from jaxconcepts._core import Array, PyTree, axis_size
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.likelihoods import fisher_matvec_of
@@ -17,6 +17,9 @@ MAX_FACTOR = 2048
 """A wider factor takes longer to invert than the steps between two refreshes."""
 
 _MAX_EXACT_OUTPUTS = 16
+_MAX_EXACT_ROWS = 4096
+"""An exact structure takes this many outputs in all, since one draw for each of a few long examples, such as
+trajectories, would leave most of it empty."""
 
 
 class CurvatureEstimate:
@@ -28,6 +31,8 @@ class CurvatureEstimate:
     def can_be_exact(self, problem: Problem) -> bool:
         """Whether the exact kind is there and cheap: a backward pass for each of a few outputs."""
         few = all(term.model.num_outputs <= _MAX_EXACT_OUTPUTS for term in problem.terms)
+        rows = axis_size(problem.axis_name) * sum(t.model.size * t.model.num_outputs for t in problem.terms)
+        few |= self.is_exact and rows <= _MAX_EXACT_ROWS
         splits = self.is_exact or all(term.model.independent for term in problem.terms)
         return few and splits and knows_fisher(problem)
 

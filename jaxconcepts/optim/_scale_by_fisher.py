@@ -60,7 +60,8 @@ def scale_by_fisher(
             batch.
         damping: A number or a schedule.
         kind: As for `fisher.dense`. The default is `"exact"` for up to 16 outputs an example and examples
-            that plainly do not interact, else `"sampled"`.
+            that plainly do not interact, else `"sampled"`. `"dense"` and `"low_rank"` are also exact for up
+            to 4,096 outputs in the batch.
         decay: The share of the old estimate that each refresh keeps.
         refresh_every: The longest pause between two estimates. Early pauses are shorter.
         key: For a random `kind`. It lives on in the state.

@@ -96,6 +96,37 @@ def test_multi_steps_takes_the_mean_gradient_and_an_rbg_key_serves():
     assert excess(weights)[-1] < excess(START[None]) / 50
 
 
+def test_multi_steps_over_the_pieces_of_one_batch_reaches_least_squares():
+    inputs, targets = stream(32, 4)
+    pieces = (inputs := inputs * np.geomspace(1, 0.1, 24, dtype="f")), targets
+    wrapped = optax.MultiSteps(natural(), 4)
+    batches = jax.tree.map(lambda part: np.tile(part, (150, 1, 1)), pieces)
+    weights = path(
+        optax.GradientTransformationExtraArgs(wrapped.init, wrapped.update), squared_error, START, batches
+    )
+    assert_close(weights[-1], np.linalg.lstsq(inputs.reshape(-1, 24), targets.reshape(-1, 20))[0], 1e-4)
+
+
+@pytest.mark.parametrize("structure", ["dense", "low_rank"])
+def test_an_exact_structure_takes_newtons_steps_on_a_few_long_examples(structure):
+    batch = tuple(part[0] for part in stream(8, 1))
+    batches = jax.tree.map(lambda part: np.stack([part] * 2), batch)
+    weights = path(natural(structure=structure, damping=1e-4), squared_error, START, batches)
+    assert_close(batch[0] @ weights[-1], batch[1], 1e-4)
+
+
+def test_an_exact_structure_sees_past_an_accelerators_rounded_products(monkeypatch):
+    def model(w, x):
+        bits = 23 if jax.default_matmul_precision.value == "highest" else 10
+        return jax.lax.reduce_precision(x, 8, bits) @ jax.lax.reduce_precision(w, 8, bits)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    batch = tuple(part[0] for part in stream(64, 1))
+    optimizer = jc.optim.natural_gradient(model, GAUSSIAN, batch, structure="dense")
+    result = jc.train.fit(functools.partial(jc.risk.nll, model, GAUSSIAN), START, optimizer, batch, steps=40)
+    assert_close(result.params, np.linalg.lstsq(*batch)[0], 1e-5)
+
+
 @pytest.mark.parametrize("optimizer", [natural(), jc.optim.soap(0.1)], ids=["natural_gradient", "soap"])
 def test_tree_map_params_finds_the_two_vectors(optimizer):
     marked = optax.tree_map_params(optimizer, lambda _: "marked", optimizer.init(START))

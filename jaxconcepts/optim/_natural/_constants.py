@@ -72,6 +72,9 @@ class Constants:
     """The momentum once a step gains less than a narrow model's rounding."""
     coasting_step: float = 0.7
     least_trust: float = 0.03
+    most_unexplained: float = 0.1
+    """The largest share of the objective that may count as its noise."""
+    unexplained_decay: float = 0.95
 
 
 CONSTANTS = Constants()

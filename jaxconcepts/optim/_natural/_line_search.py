@@ -13,6 +13,7 @@ import optax
 
 from jaxconcepts._core import Array, PyTree, compiled, is_concrete, nan_where
 from jaxconcepts.optim._leaves import Leaves, in_form_of
+from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._natural._marquardt import LEAST_REDUCTION, adapted
 from jaxconcepts.optim._natural._proposal import Proposal
 from jaxconcepts.optim._natural._state import NaturalGradientState
@@ -47,7 +48,7 @@ def conclude(
     objective_after: Callable[[Leaves], Array],
 ) -> tuple[Leaves, NaturalGradientState]:
     """The updates to take and the new state, given the objective as a function of the updates."""
-    rounding = _rounding(value, params) + proposal.forecast.rounding
+    rounding = _rounding(value, params) + proposal.forecast.rounding + before.review.unexplained
     value, rounding = (jnp.astype(x, proposal.share.dtype) for x in (value, rounding))
     promised, slope = proposal.state.review.promised, proposal.forecast.slope
 
@@ -94,12 +95,19 @@ def _settle(
     damping = adapted(state.damping, trial.reduction, forecast.curvature, forecast.easing, excess)
     damping = jnp.where(is_modelled & ~trial.is_hidden, damping, state.damping)
 
+    # A step that fails at every length shows noise in the values, or gradients of more than this batch.
+    # Changes of that size are then left to the gradients to judge, or the damping would rise for ever.
+    is_puzzling = is_modelled & ~trial.succeeds & jnp.isfinite(trial.reduction)
+    unexplained = jnp.where(is_puzzling, 2 * (1 - trial.reduction) * review.promised, 0)
+    unexplained += CONSTANTS.unexplained_decay * review.unexplained
+
     # After a failed step the same direction would fail again. After a bad batch nothing need change.
     review = review._replace(
         value=jnp.where(trial.succeeds, trial.reached, value),
         promised=jnp.where(failed, 0, review.promised),
         unjudged_slope=jnp.where(trial.is_hidden, -2 * review.promised, 0),
         slopes=share * review.slopes,
+        unexplained=jnp.minimum(unexplained, CONSTANTS.most_unexplained * jnp.abs(value)),
     )
     updates = _scaled(proposal.updates, share)
     kept = optax.tree.where(is_sound, _scaled(updates, ~failed), tuple(jax.tree.leaves(before.update)))

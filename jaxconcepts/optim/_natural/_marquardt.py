@@ -47,6 +47,8 @@ class Review(NamedTuple):
     """Decaying sums of `gᵀδ` and `δᵀFδ`, each on the batch after the one that made `δ`."""
     trust: Array
     """The share of the model's step to take. It falls below 1 only once batch noise dominates."""
+    unexplained: Array
+    """How far the objective may stray from what its gradients say, as rejected steps have shown."""
 
     def rescaled(self, plane: Plane) -> Array:
         """The objective's scale: at first the ratio of its slope to the risk's.

@@ -1,7 +1,9 @@
 """Natural gradient descent with nothing to tune."""
 
+import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from jaxconcepts.likelihoods import Likelihood
 from jaxconcepts.optim._curvature import Curvature, Estimated
 from jaxconcepts.optim._leaves import Leaves, as_gradients, as_updates, trained_gradients
 from jaxconcepts.optim._natural._line_search import conclude
+from jaxconcepts.optim._natural._own_gradient import evaluated, unrounded
 from jaxconcepts.optim._natural._preconditioner import Damping
 from jaxconcepts.optim._natural._proposal import Options, estimate, propose, with_directions
 from jaxconcepts.optim._natural._state import NaturalGradientState, initial_state
@@ -111,17 +114,17 @@ def natural_gradient(
         extras = {name: extra for name, extra in (extras | {"batch": batch}).items() if name in named}
         params, grads = as_arrays(params), as_gradients(updates)
         setup = unbound.bound(params, mask, model_fn)
-        value = value_fn(params, **extras) if value is None else value
+        objective, is_exact = functools.partial(value_fn, **extras), PRECONDITIONERS[setup.structure].is_exact
 
         def objective_after(step: Leaves) -> Array:
-            return value_fn(optax.apply_updates(params, as_updates(setup.trained, step, grads)), **extras)
+            with unrounded() if is_exact else nullcontext():
+                return objective(optax.apply_updates(params, as_updates(setup.trained, step, grads)))
 
-        gradients = [trained_gradients(setup.trained, grads, params)]
-        if PRECONDITIONERS[setup.structure].is_exact:
-            # The line search needs this batch's own slope, and `optax.MultiSteps` gives a mean over several.
-            own = setup.select(jax.grad(lambda params: value_fn(params, **extras), allow_int=True)(params))
-            gradients.append(own if axis_name is None else jax.lax.pmean(own, axis_name))
-        proposal = propose(setup, tuple(gradients), state, params, batch, value, options)
+        gradients: tuple[Leaves, ...] = (trained_gradients(setup.trained, grads, params),)
+        if is_exact:
+            value, gradients = evaluated(setup, objective, params, *gradients)
+        value = objective(params) if value is None else value
+        proposal = propose(setup, gradients, state, params, batch, value, options)
         step, state = conclude(proposal, state, value, setup.select(params), objective_after)
         return as_updates(setup.trained, step, grads), state
 

@@ -224,6 +224,8 @@ def _modelled(
     # Below that, the model's best step would only chase the rounding errors of the weights.
     coasts = promised < scale * plane.rounding
     coefficients = jnp.where(coasts, plane.coasting(damping, scale), coefficients)
-    review = Review(review.value, promised, jnp.zeros_like(promised), slopes, scale, overshoot, trust)
+    review = Review(
+        review.value, promised, jnp.zeros_like(promised), slopes, scale, overshoot, trust, review.unexplained
+    )
     forecast = Forecast(slopes[0], plane.curvature_along(coefficients), easing, scale * plane.rounding)
     return divide(coefficients, plane.lengths), damping, review, forecast

@@ -59,6 +59,6 @@ def initial_state(
         gradients=vector_for(setup.trained, params),
         update=vector_for(setup.trained, params),
         curvature=curvature,
-        review=Review(zeros(), zeros(), zeros(), zeros(2), zeros(), zeros(2), zeros() + 1),
+        review=Review(zeros(), zeros(), zeros(), zeros(2), zeros(), zeros(2), zeros() + 1, zeros()),
         repetition=Repetition(zeros(dtype=jnp.uint32), zeros(dtype=jnp.int32)),
     )
