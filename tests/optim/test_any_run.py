@@ -75,8 +75,30 @@ def test_single_examples_do_no_worse_than_adams_default():
     )
 
 
+@pytest.mark.parametrize(
+    ("structure", "size", "uses"), [("dense", 256, 1), ("dense", 64, 4), ("kfac", 128, 4)]
+)
+def test_a_small_network_does_not_learn_the_noise_of_batches_that_may_come_several_times(
+    structure, size, uses
+):
+    def model(params, x):
+        return jnp.tanh(x @ params[0]) @ params[1]
+
+    def draw(*shape):
+        x = np.float32(rng.normal(size=(*shape, 16)))
+        return x, np.argmax(6 * model(teacher, x) + rng.gumbel(size=(*shape, 5)), -1)
+
+    rng, categorical = np.random.default_rng(0), jc.likelihoods.categorical()
+    teacher, start = [normal(16, 40) / 4, normal(40, 5) / 6], [normal(16, 18) / 4, normal(18, 5) / 4]
+    batches = jax.tree.map(lambda part: np.repeat(part, uses, 0), draw(400 // uses, size))
+    objective, held_out = functools.partial(jc.risk.nll, model, categorical), draw(4000)
+    optimizer = jc.optim.natural_gradient(model, categorical, held_out, structure=structure, steps=400)
+    end = [leaf[-1] for leaf in path(optimizer, objective, start, batches)]
+    assert objective(end, held_out) < objective([teacher[0], 6 * teacher[1]], held_out) + 0.25
+
+
 def test_the_objectives_scale_changes_no_step_on_new_or_repeated_batches():
-    batches = jax.tree.map(lambda part: part[np.array([0, 1, 2, 3, 3, 3, 3])], stream(64, 4))
+    batches = jax.tree.map(lambda part: part[np.array([0, 1, 2, 2, 2, 2, 2, 2])], stream(64, 4))
     run = jax.jit(
         lambda scale: path(natural(), lambda w, batch: scale * squared_error(w, batch), START, batches)
     )

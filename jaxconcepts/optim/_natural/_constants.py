@@ -72,6 +72,8 @@ class Constants:
     """The momentum once a step gains less than a narrow model's rounding."""
     coasting_step: float = 0.7
     least_trust: float = 0.03
+    longest_step: float = 1.4
+    """On a stream, a step's norm in units of one typical weight."""
     most_unexplained: float = 0.1
     """The largest share of the objective that may count as its noise."""
     unexplained_decay: float = 0.95

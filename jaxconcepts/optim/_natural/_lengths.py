@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxconcepts._core import Array, divide, observation_shape, over_stacks, psum, weighted
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts.fisher.estimators import HeadPart, Problem, TracedTerm
+from jaxconcepts.optim._leaves import Leaves
 from jaxconcepts.optim._natural._constants import CONSTANTS
 from jaxconcepts.optim._natural._preconditioner import Block
 
@@ -34,6 +36,16 @@ def schedule(count: Array, steps: Any, observations: Array) -> Array:
     return (
         jnp.minimum((count + 1) / warm_up, 1) * annealing(count, steps) * _fullness(observations) ** (1 / 3)
     )
+
+
+def allowed_share(updates: Leaves, weights: Leaves, annealing: Array) -> Array:
+    """Of an exact structure's step on a stream, by its norm.
+
+    Its own batch hardly holds it back along flat directions, where noise would soon saturate a network.
+    """
+    typical = optax.tree.norm(weights) / math.sqrt(max(optax.tree.size(weights), 1))
+    longest = CONSTANTS.longest_step * annealing * jnp.maximum(typical, CONSTANTS.vector_scale)
+    return longest / jnp.maximum(optax.tree.norm(updates), longest)
 
 
 def momentum(observations: Array) -> Array:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 
 from jaxconcepts._core import Array, divide
 from jaxconcepts.optim._natural._constants import CONSTANTS
@@ -46,7 +47,7 @@ class Review(NamedTuple):
     overshoot: Array
     """Decaying sums of `gᵀδ` and `δᵀFδ`, each on the batch after the one that made `δ`."""
     trust: Array
-    """The share of the model's step to take. It falls below 1 only once batch noise dominates."""
+    """The share of the model's step to take. It falls below 1 only on a stream."""
     unexplained: Array
     """How far the objective may stray from what its gradients say, as rejected steps have shown."""
 
@@ -76,17 +77,18 @@ class Review(NamedTuple):
         judged = adapted(damping, reduction, divide(plane.fisher[1, 1], plane.gram[1, 1]), easing)
         return jnp.where(self.unjudged_slope < 0, judged, damping)
 
-    def trusted(self, plane: Plane, scale: Array, least: Array) -> tuple[Array, Array]:
+    def trusted(self, plane: Plane, annealing: Array, is_new: Array) -> "Review":
         """Trust follows the multiple of recent steps that the batches after them would have chosen.
 
         That is 1 without noise, and ½ once steps only trade one batch's noise for another's.
         """
-        length = plane.lengths[1]
+        length, scale = plane.lengths[1], self.objective_scale
         fresh = jnp.stack([length * plane.slopes[1] / scale, length**2 * plane.fisher[1, 1]])
         overshoot = 0.9 * self.overshoot + fresh
         # The bounds lie evenly about ½, so that outliers cancel.
         multiple = jnp.clip(1 - divide(overshoot[0], overshoot[1]), -0.5, 1.5)
-        return overshoot, jnp.clip(self.trust * jnp.exp(0.1 * (multiple - 0.8)), least, 1)
+        trust = jnp.clip(self.trust * jnp.exp(0.1 * (multiple - 0.8)), CONSTANTS.least_trust * annealing, 1)
+        return optax.tree.where(is_new, self._replace(overshoot=overshoot, trust=trust), self)
 
 
 def first_damping(plane: Plane) -> Array:

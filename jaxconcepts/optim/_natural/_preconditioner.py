@@ -60,6 +60,8 @@ class Preconditioner(CurvatureEstimate):
 
     pace: ClassVar[float] = 1.0
     """How fast the damping may fall after good steps, as a share of the usual rate."""
+    longest_wait: ClassVar[int] = 100
+    """A later batch counts as repeated once it has lasted as long as the run before it, or so many steps."""
 
     def inverted(self, problem: Problem, matrix: PyTree, damping: Damping, old: PyTree) -> PyTree:
         """`old` is the last result, or `None`."""

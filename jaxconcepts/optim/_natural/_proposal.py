@@ -123,7 +123,9 @@ def _propose(
     # No direction waits for this, so a layer's can be found while the backward pass is still under way.
     usable = has_finite_sum((gradients[0], value))
 
-    repetition, repeats = state.repetition.after(checksum_of(batch, setup.axis_name))
+    repetition, repeats = state.repetition.after(
+        checksum_of(batch, setup.axis_name), jnp.minimum(count, preconditioner.longest_wait)
+    )
     if preconditioner.is_exact:
         is_modelled, repeats = jnp.array(True), repeats | (count == 0)
     else:
@@ -162,8 +164,14 @@ def _propose(
             flat = jnp.stack([ravel_pytree(unit)[0] for unit in units])
             # A confident model's curvature lies in a few examples, which this batch may lack.
             running = jnp.where(repeats & problem.has_products, 0, flat @ matrix.entries @ flat.T)
-        multiples, absolute, review, forecast = _modelled(plane, running, state, easing, repeats, options)
+        multiples, absolute, review, forecast = _modelled(plane, running, state, easing, repeats)
         updates = jax.tree.map(lambda new, last: multiples[0] * new + multiples[1] * last, *directions)
+        if preconditioner.is_exact:
+            annealing = _lengths.annealing(count, options.steps).astype(dtype)
+            is_new = (repetition.wait == 0) | (repetition.checksum != state.repetition.checksum)
+            review = review.trusted(plane, annealing, is_new)
+            share = _lengths.allowed_share(updates, tuple(problem.leaves), annealing)
+            review = review._replace(trust=jnp.where(repeats, 1, jnp.minimum(review.trust, share)))
         return _Step(updates, has_finite_sum((multiples, plane.gram)), multiples, absolute, review, forecast)
 
     def by_the_schedule() -> _Step:
@@ -171,7 +179,7 @@ def _propose(
         dispersion, zero = _lengths.dispersion(problem, curvature.noise).astype(dtype), jnp.zeros_like(share)
         pairs = [_lengths.limited(block, problem.leaves[block.leaf], dispersion, -share) for block in blocks]
         updates = preconditioner.assembled(problem, curvature, [part for part, _ in pairs])
-        review = state.review._replace(promised=zero, unjudged_slope=zero, trust=zero + 1)
+        review = state.review._replace(promised=zero, unjudged_slope=zero)
         is_sound, multiples = has_finite_sum([excess for _, excess in pairs]), jnp.stack([-share, zero])
         return _Step(updates, is_sound, multiples, state.damping, review, Forecast(zero, zero, easing, zero))
 
@@ -195,9 +203,8 @@ def _propose(
         review=step.review,
         repetition=optax.tree.where(usable, repetition, state.repetition),
     )
-    return Proposal(
-        step.updates, new, step.forecast, is_modelled & is_sound, jnp.where(is_sound, step.review.trust, 0)
-    )
+    share = jnp.where(is_sound, step.review.trust if preconditioner.is_exact else jnp.ones((), dtype), 0)
+    return Proposal(step.updates, new, step.forecast, is_modelled & is_sound, share)
 
 
 def _modelled(
@@ -206,13 +213,9 @@ def _modelled(
     state: NaturalGradientState,
     easing: Easing,
     repeats: Array,
-    options: Options,
 ) -> tuple[Array, Array, Review, Forecast]:
     """The two directions' multiples, the damping, and what there will be to judge."""
     review, scale = state.review, state.review.rescaled(plane)
-    least = CONSTANTS.least_trust * _lengths.annealing(state.count, options.steps)
-    overshoot, trust = review.trusted(plane, scale, least.astype(scale.dtype))
-    trust = jnp.where(repeats, 1, trust)
     damping = review.judged_late(
         state.damping, plane, easing, repeats & (review.promised > scale * plane.rounding)
     )
@@ -224,8 +227,8 @@ def _modelled(
     # Below that, the model's best step would only chase the rounding errors of the weights.
     coasts = promised < scale * plane.rounding
     coefficients = jnp.where(coasts, plane.coasting(damping, scale), coefficients)
-    review = Review(
-        review.value, promised, jnp.zeros_like(promised), slopes, scale, overshoot, trust, review.unexplained
+    review = review._replace(
+        promised=promised, unjudged_slope=jnp.zeros_like(promised), slopes=slopes, objective_scale=scale
     )
     forecast = Forecast(slopes[0], plane.curvature_along(coefficients), easing, scale * plane.rounding)
     return divide(coefficients, plane.lengths), damping, review, forecast

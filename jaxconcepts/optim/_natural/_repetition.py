@@ -19,11 +19,16 @@ class Repetition(NamedTuple):
     """Of the last batch."""
     doubts: Array
     """A batch may repeat while the objective does not, as with dropout. This counts the signs of that."""
+    wait: Array
+    """The steps for which this batch still counts as one of a stream. Were each batch of a stream fitted as
+    soon as it came twice, the model would learn their noise."""
 
-    def after(self, checksum: Array) -> tuple["Repetition", Array]:
-        """With another batch, and whether the objective counts as the same."""
+    def after(self, checksum: Array, wait: Array) -> tuple["Repetition", Array]:
+        """With this step's batch, which must `wait` if it follows another, and whether it is repeated."""
         same = checksum == self.checksum
-        return Repetition(checksum, jnp.where(same, self.doubts, 0)), same & (self.doubts < PATIENCE)
+        wait = jnp.where(same | (self.checksum == 0), jnp.maximum(self.wait - 1, 0), wait)
+        repetition = Repetition(checksum, jnp.where(same, self.doubts, 0), wait)
+        return repetition, same & (wait == 0) & (self.doubts < PATIENCE)
 
     def doubted(self, doubt: Array) -> "Repetition":
         """A step without a sign takes one back, until there have been too many."""

@@ -60,5 +60,5 @@ def initial_state(
         update=vector_for(setup.trained, params),
         curvature=curvature,
         review=Review(zeros(), zeros(), zeros(), zeros(2), zeros(), zeros(2), zeros() + 1, zeros()),
-        repetition=Repetition(zeros(dtype=jnp.uint32), zeros(dtype=jnp.int32)),
+        repetition=Repetition(zeros(dtype=jnp.uint32), zeros(dtype=jnp.int32), zeros(dtype=jnp.int32)),
     )
