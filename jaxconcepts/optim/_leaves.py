@@ -37,7 +37,7 @@ def in_form_of(template: PyTree, leaves: Any) -> PyTree:
 
 def vector_for(trained: Sequence[bool], params: PyTree) -> PyTree:
     """Zeros in at least float32, split as the parameters are, and `None` for those that are not trained."""
-    dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in select(trained, params)))
+    dtype = jnp.result_type(jnp.float32, *select(trained, params))
     zeros = (
         zeros_for(jax.ShapeDtypeStruct(leaf.shape, dtype), [leaf]) if flag else None
         for leaf, flag in zip(jax.tree.leaves(params), trained, strict=True)

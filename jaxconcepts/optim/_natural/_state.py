@@ -44,7 +44,7 @@ def initial_state(
     setup: Setup, params: PyTree, curvature: Curvature, damping: Array | float | None
 ) -> NaturalGradientState:
     leaves = setup.select(params)
-    dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in leaves))
+    dtype = jnp.result_type(jnp.float32, *leaves)
 
     def zeros(*shape: int, dtype: Any = dtype) -> Array:
         return zeros_for(jax.ShapeDtypeStruct(shape, dtype), leaves)
