@@ -36,6 +36,8 @@ class Constants:
     nats: float = 6.6e-4
     """A step's divergence for each number predicted, in a layer of 4,096 weights."""
     size_exponent: float = 0.6
+    least_size: float = 16.0
+    """A smaller leaf counts as this large, since a scalar such as a temperature has far to go."""
     normalised_nats: float = 30.0
     """Times as many for a convolution in a model whose examples interact: batch norm allows longer steps."""
     diagonal_nats: float = 4.0
