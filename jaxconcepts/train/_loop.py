@@ -34,6 +34,8 @@ _STEPS_AHEAD = 8
 
 The number is fixed because all processes of a run must start the same steps.
 """
+_LEFT_RUNNING = 2
+"""The newest steps are not waited for, and keep the device busy while the others are read."""
 
 
 class Loop:
@@ -200,7 +202,7 @@ class StepLoop(Loop):
             )
             self.run = Run(point, current, opt_state, status)
             unread.append((status, record, batch))
-            if len(unread) > _STEPS_AHEAD and not read_all_but(2):
+            if len(unread) > _STEPS_AHEAD and not read_all_but(_LEFT_RUNNING):
                 break
         else:
             read_all_but(0)
