@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxconcepts as jc
+from jaxconcepts.optim._natural._constants import CONSTANTS
 from tests.fisher.reference import assert_close, normal
 
 GAUSSIAN, TRUTH = jc.likelihoods.gaussian(), np.array(normal(24, 20)) / 5
@@ -95,6 +96,23 @@ def test_a_small_network_does_not_learn_the_noise_of_batches_that_may_come_sever
     optimizer = jc.optim.natural_gradient(model, categorical, held_out, structure=structure, steps=400)
     end = [leaf[-1] for leaf in path(optimizer, objective, start, batches)]
     assert objective(end, held_out) < objective([teacher[0], 6 * teacher[1]], held_out) + 0.25
+
+
+def test_only_the_head_of_a_sequence_model_steps_twice_as_far(monkeypatch):
+    def model(params, tokens):
+        return jnp.tanh(params["table"][tokens] @ params["hidden"]) @ params["head"]
+
+    categorical, tokens = jc.likelihoods.categorical(), np.arange(60).reshape(1, 6, 10) % 7
+    start = {"table": normal(7, 4), "hidden": normal(4, 7), "head": normal(7, 7)}
+
+    def first_step():
+        optimizer = jc.optim.natural_gradient(model, categorical, (tokens[0], None), structure="kfac")
+        end = path(optimizer, functools.partial(jc.risk.nll, model, categorical), start, (tokens, tokens))
+        return {name: end[name][0] - start[name] for name in start}
+
+    usual = first_step()
+    monkeypatch.setattr(CONSTANTS, "readout_length", 1.0)
+    assert_close(first_step(), usual | {"head": usual["head"] / 2}, 1e-3)
 
 
 def test_the_objectives_scale_changes_no_step_on_new_or_repeated_batches():

@@ -42,6 +42,8 @@ class Constants:
     """Times as many for a convolution in a model whose examples interact: batch norm allows longer steps."""
     diagonal_nats: float = 4.0
     """Times as many for a leaf that is no layer."""
+    readout_length: float = 2.0
+    """Times as long a step for a sequence's last layer, whose rare classes have far to go."""
     largest_change: float = 0.18
     """Of a layer's weights, relative to `1/√fan_in`."""
     vector_scale: float = 0.3
@@ -57,10 +59,15 @@ class Constants:
     """A batch of fewer observations gets shorter steps, and a longer memory."""
     warm_up: float = 20.0
     """Steps until the full length. They count as observed from the start, which caps the first floors."""
+    warm_up_share: float = 0.05
+    """Of a run of known length, which takes at least half as many."""
+    long_run: float = 400.0
+    """A run that is known to be longer gets shorter steps and a longer memory, by up to a half."""
     annealing: float = 500.0
     """After this many steps, the length falls as `1/√t`."""
     cool_down: float = 0.62
-    """The last share of a run of known length, over which it falls linearly to 0."""
+    """The last share of a run of known length, over which it falls to 0."""
+    cool_down_exponent: float = 0.75
 
     # Steps by the quadratic model.
     first_damping: float = 3.0

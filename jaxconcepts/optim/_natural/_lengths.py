@@ -28,14 +28,19 @@ def annealing(count: Array, steps: Any) -> Array:
     if steps is None:
         return share
     # A run that goes on past its end keeps the length of its last step.
-    return share * jnp.minimum(jnp.maximum(steps - count, 1) / (CONSTANTS.cool_down * steps), 1)
+    return (
+        share
+        * jnp.minimum(jnp.maximum(steps - count, 1) / (CONSTANTS.cool_down * steps), 1)
+        ** CONSTANTS.cool_down_exponent
+    )
 
 
 def schedule(count: Array, steps: Any, observations: Array) -> Array:
-    warm_up = CONSTANTS.warm_up if steps is None else jnp.minimum(CONSTANTS.warm_up, steps / 4)
-    return (
-        jnp.minimum((count + 1) / warm_up, 1) * annealing(count, steps) * _fullness(observations) ** (1 / 3)
-    )
+    warm_up: Any = CONSTANTS.warm_up
+    if steps is not None:
+        warm_up = jnp.clip(warm_up / 2, CONSTANTS.warm_up_share * steps, steps / 4)
+    share = jnp.minimum((count + 1) / warm_up, 1) * annealing(count, steps)
+    return share * _haste(steps) * _fullness(observations) ** (1 / 3)
 
 
 def allowed_share(updates: Leaves, weights: Leaves, annealing: Array) -> Array:
@@ -48,8 +53,12 @@ def allowed_share(updates: Leaves, weights: Leaves, annealing: Array) -> Array:
     return longest / jnp.maximum(optax.tree.norm(updates), longest)
 
 
-def momentum(observations: Array) -> Array:
-    return 1 - (1 - CONSTANTS.momentum) * jnp.sqrt(_fullness(observations))
+def momentum(steps: Any, observations: Array) -> Array:
+    return 1 - (1 - CONSTANTS.momentum) * _haste(steps) * jnp.sqrt(_fullness(observations))
+
+
+def _haste(steps: Any) -> Any:
+    return 1 if steps is None else jnp.clip((CONSTANTS.long_run / steps) ** 0.3, 0.5, 1)
 
 
 def _fullness(observations: Array) -> Array:
@@ -74,6 +83,7 @@ def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[A
     usual = CONSTANTS.vector_scale if block.role.fan_in is None else block.role.fan_in**-0.5
     change = jnp.maximum(usual**2, CONSTANTS.weights_share**2 * jnp.mean(weights**2))
     change *= CONSTANTS.largest_change**2
+    share *= CONSTANTS.readout_length if block.role.is_readout else 1
 
     def of_block(vector: Array, direction: Array) -> tuple[Array, Array]:
         if not block.is_matrix:

@@ -55,7 +55,8 @@ def natural_gradient(
         likelihood: The one whose loss the objective holds.
         example_batch: Only its shapes are read.
         steps: How many updates the run will have. On a stream, its steps then shrink to nothing by the end,
-            which gives a lower loss there. Without it they shrink as `1/√t`.
+            which gives a lower loss there, and a long run takes them more gently. Without it they
+            shrink as `1/√t`.
         structure: `"kfac"`, `"ekfac"` or `"diagonal"`, or one of the exact `"dense"`, `"low_rank"` and
             `"operator"`. `"auto"` is dense up to 400 parameters, and K-FAC above.
         damping: `λ` at the start. The default is three times the curvature along the first direction.

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, PyTree
-from jaxconcepts._network import INPUT
+from jaxconcepts._core import Array, PyTree, Shape
+from jaxconcepts._network import INPUT, Layer
 from jaxconcepts.fisher import estimators
 from jaxconcepts.fisher.estimators import Problem
 from jaxconcepts.optim._curvature import Curvature
@@ -42,6 +42,8 @@ class Role(NamedTuple):
     """Whether an example uses it more than once, as at each position of an image or a text."""
     is_normalised: bool = False
     is_layer: bool = False
+    is_readout: bool = False
+    """Whether it makes the outputs at each position of a sequence, as a language model's head does."""
 
 
 class Block(NamedTuple):
@@ -89,10 +91,21 @@ def roles_of(problem: Problem) -> dict[int, Role]:
             sum(layer.rows) > (term.model.size if candidates.any.whole_batch else 1),
             layer.kind == "convolution" and not term.model.independent,
             is_layer=True,
+            is_readout=index == readout,
         )
         for term, candidates in zip(problem.terms, estimators.networks_of(problem), strict=True)
+        for readout in [_readout(candidates.any.layers, term.model.shapes)]
         for index, layer in candidates.any.layers.items()
     }
+
+
+def _readout(layers: dict[int, Layer], output_shapes: Sequence[Shape]) -> int | None:
+    uses = [(site, index) for index, layer in layers.items() for site in layer.sites]
+    if not uses:
+        return None
+    last, index = max(uses, key=lambda use: use[0].address)
+    widths = {shape[-1:] for shape in output_shapes if len(shape) > 1}
+    return index if last.use.kind != "convolution" and last.result.shape[-1:] in widths else None
 
 
 def reciprocals(entries: Array, damping: Damping, is_layer: bool = False) -> Array:

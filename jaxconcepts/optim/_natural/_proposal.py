@@ -145,7 +145,9 @@ def _propose(
         jnp.where(is_noisy, CONSTANTS.curvature_decay ** jnp.maximum(easing.pace, 0.1), 0),
     )
     # Nesterov's momentum, as it is written for stochastic gradients. What led to a failed step is forgotten.
-    momentum = CONSTANTS.momentum if preconditioner.is_exact else _lengths.momentum(observations)
+    momentum = (
+        CONSTANTS.momentum if preconditioner.is_exact else _lengths.momentum(options.steps, observations)
+    )
     forgets = repeats | (is_modelled & (state.review.promised == 0))
     kept, before = (
         jnp.where(forgets, 0, momentum).astype(dtype),
