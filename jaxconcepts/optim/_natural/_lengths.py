@@ -28,11 +28,8 @@ def annealing(count: Array, steps: Any) -> Array:
     if steps is None:
         return share
     # A run that goes on past its end keeps the length of its last step.
-    return (
-        share
-        * jnp.minimum(jnp.maximum(steps - count, 1) / (CONSTANTS.cool_down * steps), 1)
-        ** CONSTANTS.cool_down_exponent
-    )
+    left = jnp.maximum(steps - count, 1) / (CONSTANTS.cool_down * steps)
+    return share * jnp.minimum(left, 1) ** CONSTANTS.cool_down_exponent
 
 
 def schedule(count: Array, steps: Any, observations: Array) -> Array:

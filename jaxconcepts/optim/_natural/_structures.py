@@ -49,9 +49,7 @@ class OperatorPreconditioner(Preconditioner, OperatorEstimate):
 
 class LowRankPreconditioner(Preconditioner, LowRankEstimate):
     pace = 2 / 3  # A network that can fit every output soon outruns its linearisation, and loses those steps.
-    longest_wait = (
-        0  # It is meant to fit each batch, such as an equation's points that are drawn anew at times.
-    )
+    longest_wait = 0  # It is meant to fit each batch, such as an equation's freshly drawn points.
 
     def direction(self, problem: Problem, curvature: Curvature, vector: Leaves, damping: Damping) -> Leaves:
         matrix = estimators.low_rank(problem.compared())
