@@ -71,10 +71,9 @@ def limited(block: Block, weights: Array, noise: Array, share: Array) -> tuple[A
     """
     if not block.direction.size:
         return block.direction, jnp.zeros_like(share)
-    size = math.prod(block.direction.shape[block.is_matrix :])
-    nats = (
-        CONSTANTS.nats * (jnp.maximum(size, CONSTANTS.least_size) / 4096) ** CONSTANTS.size_exponent * noise
-    )
+    size = float(math.prod(block.direction.shape[block.is_matrix :]))  # It may not fit in 32-bit integers.
+    size_factor = (jnp.maximum(size, CONSTANTS.least_size) / 4096) ** CONSTANTS.size_exponent
+    nats = CONSTANTS.nats * size_factor * noise
     nats *= CONSTANTS.normalised_nats if block.role.is_normalised else 1
     nats *= 1 if block.role.is_layer else CONSTANTS.diagonal_nats
     usual = CONSTANTS.vector_scale if block.role.fan_in is None else block.role.fan_in**-0.5

@@ -77,10 +77,11 @@ class Review(NamedTuple):
         judged = adapted(damping, reduction, divide(plane.fisher[1, 1], plane.gram[1, 1]), easing)
         return jnp.where(self.unjudged_slope < 0, judged, damping)
 
-    def trusted(self, plane: Plane, annealing: Array, is_new: Array) -> "Review":
+    def trusted(self, plane: Plane, annealing: Array, is_echo: Array) -> "Review":
         """Trust follows the multiple of recent steps that the batches after them would have chosen.
 
-        That is 1 without noise, and ½ once steps only trade one batch's noise for another's.
+        That is 1 without noise, and ½ once steps only trade one batch's noise for another's. An echo,
+        which is a stream's last batch again, cannot judge the step that it made.
         """
         length, scale = plane.lengths[1], self.objective_scale
         fresh = jnp.stack([length * plane.slopes[1] / scale, length**2 * plane.fisher[1, 1]])
@@ -88,7 +89,7 @@ class Review(NamedTuple):
         # The bounds lie evenly about ½, so that outliers cancel.
         multiple = jnp.clip(1 - divide(overshoot[0], overshoot[1]), -0.5, 1.5)
         trust = jnp.clip(self.trust * jnp.exp(0.1 * (multiple - 0.8)), CONSTANTS.least_trust * annealing, 1)
-        return optax.tree.where(is_new, self._replace(overshoot=overshoot, trust=trust), self)
+        return optax.tree.where(is_echo, self, self._replace(overshoot=overshoot, trust=trust))
 
 
 def first_damping(plane: Plane) -> Array:

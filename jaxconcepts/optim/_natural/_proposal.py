@@ -170,8 +170,8 @@ def _propose(
         updates = jax.tree.map(lambda new, last: multiples[0] * new + multiples[1] * last, *directions)
         if preconditioner.is_exact:
             annealing = _lengths.annealing(count, options.steps).astype(dtype)
-            is_new = (repetition.wait == 0) | (repetition.checksum != state.repetition.checksum)
-            review = review.trusted(plane, annealing, is_new)
+            is_echo = (repetition.wait > 0) & (repetition.checksum == state.repetition.checksum)
+            review = review.trusted(plane, annealing, is_echo)
             share = _lengths.allowed_share(updates, tuple(problem.leaves), annealing)
             review = review._replace(trust=jnp.where(repeats, 1, jnp.minimum(review.trust, share)))
         return _Step(updates, has_finite_sum((multiples, plane.gram)), multiples, absolute, review, forecast)
