@@ -64,7 +64,7 @@ def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int) -
         "arrays": lambda: jc.train.fit(objective, params, ADAM, batch, steps=steps),
         "call": lambda: jc.train.fit(objective, params, ADAM, batch, steps=1),
     }
-    hand, stream, placed_hand, placed_stream, arrays, call = work_in_turns(list(contenders.values()))
+    hand, stream, placed_hand, placed_stream, arrays, call = work_in_turns(list(contenders.values()), 30)
     # A call traces the objective once, however many steps it takes.
     pairs = (stream, hand), (placed_stream, placed_hand), (arrays, hand)
     ratios = "".join(f"{(own - call) * steps / (steps - 1) / peer:9.2f}" for own, peer in pairs)

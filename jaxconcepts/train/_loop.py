@@ -71,6 +71,9 @@ class Loop:
     def last_batches(self) -> Dataset | tuple[PyTree, PyTree]:
         raise NotImplementedError
 
+    def unrecorded_steps(self) -> int:
+        return self.run.steps_taken() - int(self.start.position.step) - self.done
+
     def copy_run(self) -> None:
         """Go on with copies, so that the arrays which others may hold stay valid."""
         if self.visible:
@@ -85,7 +88,7 @@ class Loop:
         read: Any = np.asarray if visible else jnp.asarray
         status = read(run.status)
         if visible and status < BAD_LOSS:
-            point, bad_batch = run.previous if status == REACHED else run.current, read(False)
+            point, bad_batch = run.current, read(False)
         else:
             inquire = pinned(conclude, task=self.task, batches=self.last_batches())
             point, bad_batch = inquire(run=run, start=self.start)
@@ -153,8 +156,7 @@ class ArrayLoop(Loop):
         if self.visible:
             records, status = jax.device_get((records, self.run.status))
             if status != RUNNING:
-                point = self.run.current if status == CONVERGED else self.run.previous
-                self.ended, count = True, int(point.position.step) - int(self.start.position.step) - self.done
+                self.ended, count = True, self.unrecorded_steps()
         self.records.append(jax.tree.map(lambda rows: rows[:count], records))
         self.done += count
 
@@ -165,7 +167,7 @@ class ArrayLoop(Loop):
 class StepLoop(Loop):
     """One step a call, on batches from an iterator or cut from arrays.
 
-    For a large model this beats a compiled loop, in which XLA copies the parameters to make them `previous`.
+    For a large model this beats a compiled loop, which copies the parameters to make them `previous`.
     """
 
     def __init__(
@@ -206,7 +208,8 @@ class StepLoop(Loop):
                 break
         else:
             read_all_but(0)
-        if len(unread) % 2:  # Each step after a failure only swapped the two points.
+        # A step that its loss stopped, and each one after a failure, only swapped the two points.
+        if (len(unread) + (int(self.run.status) == BAD_LOSS)) % 2:
             self.run = self.run._replace(current=self.run.previous, previous=self.run.current)
         if rows:
             self.records.append(jax.tree.map(lambda *column: np.array(list(map(np.asarray, column))), *rows))
@@ -263,7 +266,7 @@ class BlockLoop(StepLoop):
         records, status = jax.device_get((records, self.run.status))
         taken = size
         if status != RUNNING:
-            taken = int(self.run.previous.position.step) - int(self.start.position.step) - self.done
+            taken = self.unrecorded_steps()
         for row in range(min(taken + 1, size))[-2:]:
             self.recent = [self.recent[1], jax.tree.map(operator.itemgetter((row, ...)), data)]
         self.records.append(jax.tree.map(lambda rows: rows[:taken], records))

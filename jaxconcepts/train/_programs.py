@@ -10,7 +10,7 @@ import optax
 
 from jaxconcepts._core import Array, PyTree, explicit_mesh, with_auto_axes
 from jaxconcepts.train._batches import Dataset
-from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, CONVERGED, REACHED, RUNNING, Point, Run, Stepper
+from jaxconcepts.train._step import BAD_GRADIENT, BAD_LOSS, CONVERGED, RUNNING, Point, Run, Stepper
 from jaxconcepts.train._streams import StackedBatches
 from jaxconcepts.train._task import Task
 
@@ -125,7 +125,7 @@ def one_step(
         position = current.position._replace(step=current.position.step + 1)
     else:
         batch, position = dataset.batch(current.position), dataset.after(current.position)
-    run, record = Stepper(task).step(Run(current, *spent, status), batch, position)
+    run, record = Stepper(task).step_over_previous(Run(current, *spent, status), batch, position)
     run = _constrained(run, shardings)
     return run.current, run.opt_state, run.status, record
 
@@ -138,7 +138,8 @@ def conclude(
 
     `batches` is the data set, or a stream's last two batches.
     """
-    stepper, older, failed = Stepper(task), run.current, run.previous
+    stepper, older = Stepper(task), run.previous
+    failed = optax.tree.where(run.status > BAD_LOSS, older, run.current)
     if isinstance(batches, Dataset):
         batches = batches.batch(older.position), batches.batch(failed.position)
     before, fatal = batches
@@ -154,7 +155,7 @@ def conclude(
 
     lost = only_if(run.status == BAD_LOSS, are_parameters_lost)
     bad_batch = only_if((run.status == BAD_LOSS) | (run.status == BAD_GRADIENT), is_batch_bad)
-    return optax.tree.where((run.status >= REACHED) & ~lost, failed, older), bad_batch
+    return optax.tree.where(lost, older, failed), bad_batch
 
 
 def _constrained(run: Run, shardings: Run | None) -> Run:

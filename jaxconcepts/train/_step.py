@@ -15,6 +15,9 @@ from jaxconcepts.train._task import Task, integers_as_floats
 # A run's status. From `REACHED` on, a step was begun and given up.
 RUNNING, CONVERGED, REACHED, BAD_LOSS, BAD_GRADIENT, BAD_UPDATE = range(6)
 
+Record = tuple[Array, PyTree]
+"""A step's loss and metrics."""
+
 
 class Point(NamedTuple):
     """Where a run is, but for the optimizer's state."""
@@ -27,14 +30,18 @@ class Point(NamedTuple):
 class Run(NamedTuple):
     """A call of `fit` in progress.
 
-    Each step writes its point over `previous`, and the two change places. So after a step that was given up
-    `previous` is where it began, and after a `BAD_LOSS` `current` is the point before that.
+    `current` becomes `previous` as soon as its loss lets the step go on. So a step that its loss stopped
+    began at `current`, and one that failed later at `previous`.
     """
 
     current: Point
     previous: Point
     opt_state: optax.OptState
     status: Array
+
+    def steps_taken(self) -> int:
+        """Over all calls, and without one that was given up."""
+        return int((self.previous if self.status > BAD_LOSS else self.current).position.step)
 
 
 class Stepper:
@@ -54,31 +61,64 @@ class Stepper:
 
     def step(
         self, run: Run, batch: PyTree, position: Position, target_loss: Array | float | None = None
-    ) -> tuple[Run, tuple[Array, PyTree]]:
-        """The run after a step that leads to `position`, and the step's loss and metrics."""
-        point, spare = run.current, run.previous
-        loss, pull_back, (model_state, metrics) = self._linearized(point, batch)
+    ) -> tuple[Run, Record]:
+        """The run after a step that leads to `position`. The parameters are copied once, to be `previous`."""
+        status, pull_back, moved, record = self._begin(run, batch, position, target_loss)
+        previous = optax.tree.where(status == RUNNING, run.current, run.previous)
+        rest = optax.tree.where(status == RUNNING, moved, run.current[1:])
+        # The update reads the copy, so XLA may write over the original.
+        params, opt_state, status = self._finish(
+            previous, batch, record[0], pull_back(), run.opt_state, status, otherwise=run.current.params
+        )
+        return Run(Point(params, *rest), previous, opt_state, status), record
+
+    def step_over_previous(self, run: Run, batch: PyTree, position: Position) -> tuple[Run, Record]:
+        """A step with no copy and no memory of its own for the gradient: the two points change places.
+
+        They do so even if the loss stops the step, or the run had ended. The caller has to undo that.
+        """
+        status, pull_back, moved, record = self._begin(run, batch, position, None)
+        rest = optax.tree.where(status == RUNNING, moved, run.previous[1:])
+        # With branches rather than `where`, XLA writes the gradient and then the new parameters over the old.
+        grads = jax.lax.cond(status == RUNNING, pull_back, lambda: run.previous.params)
+        params, opt_state, status = self._finish(
+            run.current, batch, record[0], grads, run.opt_state, status, otherwise=grads
+        )
+        return Run(Point(params, *rest), run.current, opt_state, status), record
+
+    def _begin(
+        self, run: Run, batch: PyTree, position: Position, target_loss: Array | float | None
+    ) -> tuple[Array, Callable[[], PyTree], tuple[PyTree, Position], Record]:
+        """The status after the loss, its gradient, the next point but for `params`, and the record."""
+        loss, pull_back, (model_state, metrics) = self._linearized(run.current, batch)
         status = _with_fault_unless(jnp.isfinite(loss), BAD_LOSS, run.status)
         if target_loss is not None:
             status = _with_fault_unless(~(loss <= target_loss), REACHED, status)
-        moved = _keep_types("model_state", model_state, point.model_state), position
-        rest = optax.tree.where(status == RUNNING, moved, spare[1:])
+        model_state = _keep_types("model_state", model_state, run.current.model_state)
+        return status, pull_back, (model_state, position), (loss, metrics)
 
-        # After a finite loss the previous parameters are not needed. With branches rather than `where`, XLA
-        # writes the gradient and then the new parameters over them, and updates the state in place.
-        grads = jax.lax.cond(status == RUNNING, lambda _: pull_back(), lambda same: same, spare.params)
-        if not _handles_bad_gradients(run.opt_state):
+    def _finish(
+        self,
+        point: Point,
+        batch: PyTree,
+        loss: Array,
+        grads: PyTree,
+        opt_state: optax.OptState,
+        status: Array,
+        otherwise: PyTree,
+    ) -> tuple[PyTree, optax.OptState, Array]:
+        """The next parameters, state and status. After a fault the parameters are `otherwise`."""
+        if not _handles_bad_gradients(opt_state):
             status = _with_fault_unless(has_finite_sum(grads), BAD_GRADIENT, status)
 
-        def update(grads: PyTree, opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+        def update() -> tuple[PyTree, optax.OptState]:
             arguments = point.params, batch, point.model_state, self._key(point)
             updates, new = self.task.update(loss, integers_as_floats(grads), opt_state, *arguments)
             new = _keep_types("the optimizer's state", new, opt_state)
             return _of_floats(optax.apply_updates, point.params, updates), new
 
-        params, opt_state = jax.lax.cond(status == RUNNING, update, lambda *same: same, grads, run.opt_state)
-        status = _with_fault_unless(_stays_finite(point.params, params), BAD_UPDATE, status)
-        return Run(Point(params, *rest), point, opt_state, status), (loss, metrics)
+        params, new = jax.lax.cond(status == RUNNING, update, lambda: (otherwise, opt_state))
+        return params, new, _with_fault_unless(_stays_finite(point.params, params), BAD_UPDATE, status)
 
     def _linearized(self, point: Point, batch: PyTree) -> tuple[Array, Callable[[], PyTree], Any]:
         loss, pull_back, aux = jax.vjp(
