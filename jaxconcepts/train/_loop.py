@@ -25,7 +25,6 @@ from jaxconcepts.train._streams import (
     blocks,
     checked,
     copied,
-    is_on_host,
 )
 from jaxconcepts.train._task import Task
 
@@ -151,10 +150,12 @@ class ArrayLoop(Loop):
             self.records.append(jax.tree.map(lambda rows: np.zeros((0, *rows.shape[1:])), shapes))
 
     def advance(self, count: int) -> None:
-        self.run, records = self.stretch(run=self.run, count=np.array(count, np.int32), last=self.last)
+        self.run, records, status = self.stretch(
+            run=self.run, count=np.array(count, np.int32), last=self.last
+        )
         count = min(count, len(records[0]))
         if self.visible:
-            records, status = jax.device_get((records, self.run.status))
+            records, status = jax.device_get((records, status))
             if status != RUNNING:
                 self.ended, count = True, self.unrecorded_steps()
         self.records.append(jax.tree.map(lambda rows: rows[:count], records))
@@ -228,7 +229,7 @@ class StepLoop(Loop):
 
 
 class BlockLoop(StepLoop):
-    """Many steps a call if the batches are small and on the host: a call outlasts a small model's step."""
+    """Many steps a call if the batches are small and on no mesh: a call outlasts a small model's step."""
 
     def __init__(
         self,
@@ -240,35 +241,37 @@ class BlockLoop(StepLoop):
     ) -> None:
         super().__init__(task, start, opt_state, steps, source)
         leaves = jax.tree.leaves(self.recent[:1])
-        on_host = self.mesh is None and all(map(is_on_host, leaves))
-        self.stacks = on_host and block_rows((leaf.shape, leaf.dtype) for leaf in leaves) > 1
+        self.stacks = self.mesh is None and block_rows((leaf.shape, leaf.dtype) for leaf in leaves) > 1
         fixed: Any = {"task": task, "last": None, "target_loss": None, "shardings": None}
         self.stretch = pinned(stretch, donate=["run"], capacity=MAX_BLOCK_ROWS, **fixed)
+        self.recent_rows: collections.deque[tuple[PyTree, int]] = collections.deque(maxlen=2)
 
     def advance(self, count: int) -> None:
         if not self.stacks:
             return super().advance(count)
-        goal, first, unread = self.done + count, int(self.start.position.step), None
-        # The next block is drawn while the last one runs.
+        goal, first, unread = self.done + count, int(self.start.position.step) + self.done, None
+        # A block is started before the last is read. After a failure it takes no step.
         for data, size in blocks(itertools.islice(self.batches, count)):
+            block, first = StackedBatches(data, np.array(first, np.int32)), first + size
+            self.run, *outcome = self.stretch(run=self.run, count=np.array(size, np.int32), dataset=block)
             if unread and not self._read_block(*unread):
                 break
-            block = StackedBatches(data, np.array(first + self.done, np.int32))
-            self.run, records = self.stretch(run=self.run, count=np.array(size, np.int32), dataset=block)
-            unread = records, data, size
+            unread = outcome, data, size
         else:
             if unread:
                 self._read_block(*unread)
         self.ended = self.done < goal
 
-    def _read_block(self, records: PyTree, data: PyTree, size: int) -> bool:
+    def last_batches(self) -> Dataset | tuple[PyTree, PyTree]:
+        rows = [jax.tree.map(operator.itemgetter((row, ...)), data) for data, row in self.recent_rows]
+        *_, before, last = self.recent + rows
+        return before, last
+
+    def _read_block(self, outcome: PyTree, data: PyTree, size: int) -> bool:
         """Note a block's outcome, and say whether all its steps were taken."""
-        records, status = jax.device_get((records, self.run.status))
-        taken = size
-        if status != RUNNING:
-            taken = self.unrecorded_steps()
-        for row in range(min(taken + 1, size))[-2:]:
-            self.recent = [self.recent[1], jax.tree.map(operator.itemgetter((row, ...)), data)]
+        records, status = jax.tree.map(np.asarray, outcome)
+        taken = size if status == RUNNING else self.unrecorded_steps()
+        self.recent_rows.extend((data, row) for row in range(min(taken + 1, size))[-2:])
         self.records.append(jax.tree.map(lambda rows: rows[:taken], records))
         self.done += taken
         return taken == size

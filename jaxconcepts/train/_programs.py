@@ -50,11 +50,12 @@ def stretch(
     target_loss: Array | float | None,
     capacity: int | None,
     shardings: Run | None,
-) -> tuple[Run, PyTree]:
-    """Up to `count` steps, with their losses and metrics. Where a run pauses has no effect on where it goes.
+) -> tuple[Run, PyTree, Array]:
+    """Up to `count` steps, their losses and metrics, and a status that outlives the donated run.
 
-    `last` is the step at which the whole run ends. The records have `capacity` rows, which limits the steps
-    too. By default that does not depend on `count`, so that one program serves runs of any length.
+    Where a run pauses has no effect on where it goes. `last` is the step at which the whole run ends. The
+    records have `capacity` rows, which limits the steps too. By default that does not depend on `count`, so
+    that one program serves runs of any length.
     """
     stepper, first = Stepper(task), run.current.position.step
     whole = isinstance(dataset, Dataset) and dataset.batch_size is None
@@ -84,7 +85,7 @@ def stretch(
 
     if target_loss is None:
         run, records = steps_until(stop, run, records)
-        return _constrained(run, shardings), records
+        return _constrained(run, shardings), records, run.status
 
     # A pass over all the data once an epoch adds a fixed share to a step's cost, at any size.
     assert isinstance(dataset, Dataset)
@@ -107,7 +108,7 @@ def stretch(
         epoch,
         (run, records, first + -first % period),
     )
-    return _constrained(run, shardings), records
+    return _constrained(run, shardings), records, run.status
 
 
 @_on_the_mesh

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import Array, PyTree, Shape, is_key, on_cpu
+from jaxconcepts._core import Array, PyTree, Shape
 from jaxconcepts.train._batches import as_numbers
 from jaxconcepts.train._result import Position
 
@@ -56,11 +57,6 @@ def copied(batch: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else copy(leaf), batch)
 
 
-def is_on_host(leaf: Any) -> bool:
-    """Whether NumPy can read it without a transfer."""
-    return isinstance(leaf, np.ndarray) or (on_cpu() and not is_key(leaf))
-
-
 def block_rows(shapes: Iterable[tuple[Shape, Any]]) -> int:
     """How many batches with arrays of these shapes and types make a block."""
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
@@ -71,17 +67,31 @@ def blocks(batches: Iterator[PyTree]) -> Iterator[tuple[PyTree, int]]:
     """Consecutive batches of one shape, copied into the rows of a block, and how many rows they fill."""
 
     def kind(flat: tuple[list[Any], Any]) -> Any:
-        return flat[1], [(leaf.shape, leaf.dtype) for leaf in flat[0]]
+        return flat[1], [(leaf.shape, leaf.dtype, isinstance(leaf, jax.Array)) for leaf in flat[0]]
 
     for (structure, types), group in itertools.groupby(map(jax.tree.flatten, batches), kind):
-        filled = rows = block_rows(types)
+        filled = rows = block_rows((shape, dtype) for shape, dtype, _ in types)
         while filled == rows:
-            stacks, filled = [_empty((rows, *shape), dtype) for shape, dtype in types], 0
+            # NumPy's arrays are copied at once. JAX's cannot change, and are stacked where they lie.
+            stacks: list[Any] = [
+                [None] * rows if is_placed else _empty((rows, *shape), dtype)
+                for shape, dtype, is_placed in types
+            ]
+            filled = 0
             for filled, (leaves, _) in enumerate(itertools.islice(group, rows), 1):
                 for stack, leaf in zip(stacks, leaves, strict=True):
                     stack[filled - 1] = leaf
             if filled:
-                yield jax.tree.unflatten(structure, stacks), filled
+                yield jax.tree.unflatten(structure, [_as_array(stack, filled) for stack in stacks]), filled
+
+
+def _as_array(stack: np.ndarray | list[Any], filled: int) -> np.ndarray | Array:
+    if isinstance(stack, np.ndarray):
+        return stack
+    return _stacked(stack[:filled] + stack[:1] * (len(stack) - filled))
+
+
+_stacked = jax.jit(jnp.stack)
 
 
 def _empty(shape: Shape, dtype: Any) -> np.ndarray:

@@ -117,11 +117,33 @@ def test_the_steps_begun_after_a_failure_change_nothing(xp, large, bad, steps, m
     assert_array_equal(result.losses[:bad], np.arange(bad))
 
 
-def test_a_stream_that_diverges_ends_at_the_last_parameters_with_a_finite_loss():
-    with pytest.warns(RuntimeWarning, match="diverged at step 2,"):
-        result = fit(lambda w, _: w + 0 * jnp.log(w), 2.5, optax.sgd(1.0), itertools.repeat(0.0), steps=None)
-    assert (result.params, result.diverged, result.bad_batch) == (0.5, True, False)
-    assert_array_equal(result.losses, [2.5, 1.5])
+@pytest.mark.parametrize("large", [0, 2**22])
+@pytest.mark.parametrize(
+    ("cause", "objective", "optimizer"),
+    [
+        ("a loss", lambda w, _: w + 0 * jnp.log(w), optax.sgd(1.0)),
+        ("a gradient", lambda w, _: w + 0 * jnp.sqrt(w - 0.5), optax.sgd(1.0)),
+        ("an update", lambda w, _: w, optax.stateless(lambda g, w: jnp.where(w < 1, jnp.inf, -g))),
+    ],
+)
+def test_a_stream_that_diverges_ends_at_the_last_parameters_with_a_finite_loss(
+    cause, objective, optimizer, large, monkeypatch
+):
+    monkeypatch.setattr(_fit, "_LARGE_MODEL_BYTES", large)
+    for steps in (6, 7):  # An even and an odd number of steps are begun in vain.
+        with pytest.warns(RuntimeWarning, match=f"diverged at step 2, which met or led to {cause}"):
+            result = fit(objective, 2.5, optimizer, itertools.repeat(0.0), steps=steps)
+        assert (result.params, result.diverged, result.bad_batch) == (0.5, True, False)
+        assert_array_equal(result.losses, [2.5, 1.5] + [np.nan] * (steps - 2))
+
+
+def test_a_batch_may_mix_numpy_s_arrays_with_jax_s_and_with_keys():
+    keys = jax.random.split(KEY, 35)  # A full block and a short one.
+    source = ((np.float32(i), jnp.float32(2 * i), keys[i]) for i in range(35))
+    result = fit(
+        lambda w, b: w + b[0] + b[1] + jax.random.normal(b[2]), 0.0, optax.sgd(1.0), source, steps=None
+    )
+    assert_allclose(result.losses, 2 * np.arange(35) + jax.vmap(jax.random.normal)(keys), atol=1e-5)
 
 
 @pytest.mark.parametrize("streamed", [None, stream, numpy_stream])
