@@ -111,14 +111,15 @@ class Stepper:
         if not _handles_bad_gradients(opt_state):
             status = _with_fault_unless(has_finite_sum(grads), BAD_GRADIENT, status)
 
-        def update() -> tuple[PyTree, optax.OptState]:
+        def update() -> tuple[PyTree, optax.OptState, Array]:
             arguments = point.params, batch, point.model_state, self._key(point)
             updates, new = self.task.update(loss, integers_as_floats(grads), opt_state, *arguments)
             new = _keep_types("the optimizer's state", new, opt_state)
-            return _of_floats(optax.apply_updates, point.params, updates), new
+            params = _of_floats(optax.apply_updates, point.params, updates)
+            # Within the branch, a leaf is checked while it is still in the cache.
+            return params, new, _with_fault_unless(_stays_finite(point.params, params), BAD_UPDATE, status)
 
-        params, new = jax.lax.cond(status == RUNNING, update, lambda: (otherwise, opt_state))
-        return params, new, _with_fault_unless(_stays_finite(point.params, params), BAD_UPDATE, status)
+        return jax.lax.cond(status == RUNNING, update, lambda: (otherwise, opt_state, status))
 
     def _linearized(self, point: Point, batch: PyTree) -> tuple[Array, Callable[[], PyTree], Any]:
         loss, pull_back, aux = jax.vjp(
