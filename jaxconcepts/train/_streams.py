@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
-from jaxconcepts._core import Array, PyTree, Shape
+from jaxconcepts._core import Array, PyTree, Shape, is_key, on_cpu
 from jaxconcepts.train._batches import as_numbers
 from jaxconcepts.train._result import Position
 
@@ -47,14 +48,16 @@ def checked(batch: PyTree) -> PyTree:
 
 
 def copied(batch: PyTree) -> PyTree:
-    """With copies of NumPy's arrays, since a loader may refill them while a step runs."""
+    """With copies of the arrays that a loader may refill while a step runs."""
 
-    def copy(array: np.ndarray) -> np.ndarray:
+    def copy(array: Any) -> Any:
+        if isinstance(array, jax.Array) and isinstance(array.sharding, NamedSharding):
+            return jax.device_put(array, may_alias=False).block_until_ready()
         own = _empty(array.shape, array.dtype)
         own[...] = array
         return own
 
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else copy(leaf), batch)
+    return jax.tree.map(lambda leaf: copy(leaf) if _is_on_host(leaf) else leaf, batch)
 
 
 def block_rows(shapes: Iterable[tuple[Shape, Any]]) -> int:
@@ -67,15 +70,13 @@ def blocks(batches: Iterator[PyTree]) -> Iterator[tuple[PyTree, int]]:
     """Consecutive batches of one shape, copied into the rows of a block, and how many rows they fill."""
 
     def kind(flat: tuple[list[Any], Any]) -> Any:
-        return flat[1], [(leaf.shape, leaf.dtype, isinstance(leaf, jax.Array)) for leaf in flat[0]]
+        return flat[1], [(leaf.shape, leaf.dtype, _is_on_host(leaf)) for leaf in flat[0]]
 
     for (structure, types), group in itertools.groupby(map(jax.tree.flatten, batches), kind):
         filled = rows = block_rows((shape, dtype) for shape, dtype, _ in types)
         while filled == rows:
-            # NumPy's arrays are copied at once. JAX's cannot change, and are stacked where they lie.
             stacks: list[Any] = [
-                [None] * rows if is_placed else _empty((rows, *shape), dtype)
-                for shape, dtype, is_placed in types
+                _empty((rows, *shape), dtype) if on_host else [None] * rows for shape, dtype, on_host in types
             ]
             filled = 0
             for filled, (leaves, _) in enumerate(itertools.islice(group, rows), 1):
@@ -85,7 +86,13 @@ def blocks(batches: Iterator[PyTree]) -> Iterator[tuple[PyTree, int]]:
                 yield jax.tree.unflatten(structure, [_as_array(stack, filled) for stack in stacks]), filled
 
 
+def _is_on_host(leaf: Any) -> bool:
+    """On a CPU, `jax.device_put` may leave an array in NumPy's memory."""
+    return isinstance(leaf, np.ndarray) or (on_cpu() and not is_key(leaf))
+
+
 def _as_array(stack: np.ndarray | list[Any], filled: int) -> np.ndarray | Array:
+    """Rows on a device are stacked there."""
     if isinstance(stack, np.ndarray):
         return stack
     return _stacked(stack[:filled] + stack[:1] * (len(stack) - filled))

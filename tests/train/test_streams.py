@@ -77,6 +77,21 @@ def test_a_loader_that_ends_early_on_a_short_batch_loses_nothing(steps, large, m
     assert result.steps == 5 and not result.diverged
 
 
+@pytest.mark.parametrize("large", [0, 2**22])
+def test_a_loader_may_refill_the_memory_that_it_has_given_to_jax(large, monkeypatch):
+    monkeypatch.setattr(_fit, "_LARGE_MODEL_BYTES", large)
+    room = np.zeros(32, np.float32)
+    aligned = room[-room.ctypes.data % 64 // 4 :][:4]  # A CPU takes this without a copy.
+
+    def loader():
+        for step in range(40):
+            aligned[:] = step
+            yield jax.device_put(aligned).block_until_ready()
+
+    result = fit(lambda w, batch: w * 0 + batch.mean(), 0.0, ADAM, loader(), steps=None)
+    assert_array_equal(result.losses, np.arange(40))
+
+
 def test_a_run_draws_only_the_batches_that_it_trains_on():
     source, drawn = iter(slices()), []
     assert fit(squares, START, ADAM, source, steps=0).steps == 0
