@@ -17,7 +17,8 @@ from jaxconcepts.optim._leaves import Leaves, as_gradients, as_updates, trained_
 from jaxconcepts.optim._natural._line_search import conclude
 from jaxconcepts.optim._natural._own_gradient import evaluated, unrounded
 from jaxconcepts.optim._natural._preconditioner import Damping
-from jaxconcepts.optim._natural._proposal import Options, estimate, propose, with_directions
+from jaxconcepts.optim._natural._proposal import estimate, propose, with_directions
+from jaxconcepts.optim._natural._regime import Options
 from jaxconcepts.optim._natural._state import NaturalGradientState, initial_state
 from jaxconcepts.optim._natural._structures import PRECONDITIONERS
 from jaxconcepts.optim._setup import Setup, batch_shapes, check_static_count, require
