@@ -15,6 +15,7 @@ from jaxconcepts._core._batch import (
     weighted,
 )
 from jaxconcepts._core._checks import (
+    REFUSED_TYPES,
     as_float,
     as_float_tree,
     check_choice,
@@ -50,6 +51,7 @@ from jaxconcepts._core._inputs import (
     is_concrete,
     is_floating,
     is_key,
+    is_list_of_numbers,
     shapes_of,
 )
 from jaxconcepts._core._progress import batch_bar, progress_bar
@@ -67,6 +69,7 @@ from jaxconcepts._core._sharding import (
 )
 from jaxconcepts._core._static import freeze, thaw
 from jaxconcepts._core._trees import (
+    added,
     all_finite,
     cast_like,
     children_of,
@@ -85,6 +88,7 @@ from jaxconcepts._core._upgrade import upgrade
 from jaxconcepts._core.numerics import nan_unless, only_valid
 
 __all__ = [
+    "REFUSED_TYPES",
     "Array",
     "ArrayLike",
     "AxisName",
@@ -92,6 +96,7 @@ __all__ = [
     "Model",
     "PyTree",
     "Shape",
+    "added",
     "align",
     "all_finite",
     "as_arrays",
@@ -127,6 +132,7 @@ __all__ = [
     "is_concrete",
     "is_floating",
     "is_key",
+    "is_list_of_numbers",
     "is_none",
     "is_number",
     "is_tracing",

@@ -13,6 +13,9 @@ from jaxconcepts._core._inputs import is_concrete, is_key
 from jaxconcepts._core._types import Array, ArrayLike, PyTree, Shape
 from jaxconcepts._core.numerics import nan_unless
 
+REFUSED_TYPES = TypeError, ValueError, IndexError
+"""What tracing a user's function may raise if it insists on a type, such as integers for its indices."""
+
 
 def as_float(name: str, value: ArrayLike) -> Array:
     """A real array of at least float32."""

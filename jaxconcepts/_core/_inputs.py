@@ -19,13 +19,13 @@ def as_arrays(tree: PyTree) -> PyTree:
 
     Masked entries become NaN, and integers too large for JAX's become floats.
     """
-    return jax.tree.map(_as_array, tree, is_leaf=_is_list_of_numbers)
+    return jax.tree.map(_as_array, tree, is_leaf=is_list_of_numbers)
 
 
 def as_data(name: str, tree: PyTree) -> PyTree:
     """`as_arrays` for what a user's function reads, which may need every digit of an id or a timestamp."""
     check_aligned(name, tree)
-    return jax.tree.map(functools.partial(_as_array, exact=name), tree, is_leaf=_is_list_of_numbers)
+    return jax.tree.map(functools.partial(_as_array, exact=name), tree, is_leaf=is_list_of_numbers)
 
 
 def as_batch(batch: Any) -> Any:
@@ -108,7 +108,7 @@ def _masks_as_weights(inputs: PyTree, targets: PyTree, weights: PyTree) -> tuple
         return functools.reduce(lambda a, b: a * b, aligned) if aligned else None
 
     def is_whole(node: Any) -> bool:
-        return node is None or _is_list_of_numbers(node)
+        return node is None or is_list_of_numbers(node)
 
     def fill(leaf: Any) -> Any:
         # NaN, so that a model whose examples interact cannot pass a filler on as data.
@@ -121,12 +121,12 @@ def _masks_as_weights(inputs: PyTree, targets: PyTree, weights: PyTree) -> tuple
     return jax.tree.map(fill, inputs), jax.tree.map(fill, targets), weights
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     if not isinstance(node, list) or not node:
         return False
     if all(isinstance(item, numbers.Number | np.bool_) for item in node):
         return True
-    return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+    return all(map(is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
 
 
 def _as_array(leaf: Any, exact: str | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Small operations on pytrees: masks, types, means and NaN."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,6 +15,11 @@ def cast_like(result: Array, original: Any) -> Array:
     """Round `result` back to the type of `original`, if that is a floating one."""
     dtype = jnp.result_type(original)
     return result.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else result
+
+
+def added(trees: Iterable[PyTree]) -> PyTree:
+    """The sum of one or more arrays or pytrees. NumPy's arrays stay NumPy's."""
+    return jax.tree.map(lambda first, *others: sum(others, first), *trees)
 
 
 def divide(total: PyTree, weight: Array) -> PyTree:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxconcepts._core import Array
+from jaxconcepts._core import Array, added
 from jaxconcepts._network._windows import Window, patches
 
 _MAX_SHIFTS = 64
@@ -121,7 +121,7 @@ def _in_groups(image: Array, kernel: Array, windows: list[Window]) -> Array:
         for axis, window in enumerate(windows, 1):
             shifts = [shift for each in shifts for shift in window.shifts(each, axis)]
         weights = jnp.expand_dims(kernel, range(1, image.ndim - 1))
-        return functools.reduce(jnp.add, map(jnp.multiply, shifts, weights))
+        return added(map(jnp.multiply, shifts, weights))
     rows, groups = patches(image, windows), image.shape[-1] // kernel.shape[1]
     rows = rows.reshape(*rows.shape[: image.ndim - 1], len(kernel), groups, -1)
     result = jnp.einsum("...wgi,wigo->...go", rows, kernel.reshape(*kernel.shape[:2], groups, -1))

@@ -5,7 +5,6 @@ In the einsums `e` counts examples, `k` directions, `b` blocks, `r`, `s` and `..
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -13,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, AxisName, align, psum, varying_like, weighted
+from jaxconcepts._core import Array, AxisName, added, align, psum, varying_like, weighted
 from jaxconcepts._network._layout import BLOCK, INPUT, OUTPUT, Layout
 from jaxconcepts._network._network import Layer
 
@@ -170,7 +169,7 @@ class LayerGradients:
                 return jnp.einsum("qekbro,ekbro->ekq", jax.vmap(_rotate, (None, 0))(left, matrices), right)
             return jnp.einsum("ekbri,qbio,ekbro->ekq", left, matrices, right)
 
-        return functools.reduce(jnp.add, (of_use(*use.flat()) for use in self.uses))
+        return added(of_use(*use.flat()) for use in self.uses)
 
     def combined(self, coefficients: Array) -> Array:
         def of_use(use: OuterProducts) -> Array:
@@ -180,7 +179,7 @@ class LayerGradients:
             left = jnp.where(align(coefficients != 0, use.left.ndim), use.left, 0)
             return jnp.einsum("ekb...i,ekb...o->bio", left, right)
 
-        return self._layout.from_matrices(functools.reduce(jnp.add, map(of_use, self.uses)))
+        return self._layout.from_matrices(added(map(of_use, self.uses)))
 
     def table(self, indices: Array, rows: Array) -> Array:
         """The rows added up by index, as `(vocabulary, features)`."""
@@ -203,7 +202,7 @@ class LayerGradients:
                 return jnp.einsum("ekb...i,ekb...o->ebiko", left, right)
             return jax.vmap(jax.vmap(jax.vmap(self.table), (None, 0), 2))(left[:, 0], right)
 
-        return whole_of(functools.reduce(jnp.add, map(of_use, self.uses)), self.axis_name)
+        return whole_of(added(map(of_use, self.uses)), self.axis_name)
 
     def _joined(self) -> OuterProducts:
         """Uses of one kind as one."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, PyTree, as_float_tree, is_floating, is_key, static_mask
+from jaxconcepts._core import REFUSED_TYPES, Array, PyTree, as_float_tree, is_floating, is_key, static_mask
 
 R = TypeVar("R")
 
@@ -77,7 +77,7 @@ def with_parameters(use: Callable[[Parameters], R], params: PyTree, mask: Any, i
     for form in forms:
         try:
             return use(Parameters(params, mask, **form))
-        except (TypeError, ValueError, IndexError):
+        except REFUSED_TYPES:
             continue
     return use(Parameters(params, mask, **last))
 

@@ -3,14 +3,13 @@
 In the einsums `e` counts examples, `k` directions, `b` blocks, `...` rows, and `i` and `j` features.
 """
 
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, align, divide, psum, weighted
+from jaxconcepts._core import Array, added, align, divide, psum, weighted
 from jaxconcepts._network import Chunk, LayerGradients, OuterProducts, is_index
 from jaxconcepts.fisher._problem import Problem, TracedTerm
 from jaxconcepts.fisher._sums import layers_of, sums
@@ -81,7 +80,7 @@ def _moments_by_orientation(
         return (
             add_factors([of_inputs(*pair) for pair in pairs]),
             add_factors([_moments(use.cotangents, max_factor) for use in uses]),
-            functools.reduce(jnp.add, [_by_block(weights * reached(inputs)) for inputs, weights in pairs]),
+            added([_by_block(weights * reached(inputs)) for inputs, weights in pairs]),
         )
 
     flags = {use.transposed for use in gradients.uses}
@@ -96,9 +95,7 @@ def _row_weights(
     A row has its example's total weight, since a padded position may still feed others.
     """
     axis_name = term.model.axis_name
-    weights = functools.reduce(
-        jnp.add, [jnp.sum(h.weights, tuple(range(2, h.weights.ndim))) for h in chunk.data]
-    )
+    weights = added([jnp.sum(h.weights, tuple(range(2, h.weights.ndim))) for h in chunk.data])
     if len(chunk.data) > 1:
         weights *= divide(
             term.weight, psum(sum(jnp.sum(head.weights) for head in term.observations), axis_name)

@@ -13,6 +13,7 @@ from jaxconcepts._core import (
     Array,
     AxisName,
     PyTree,
+    added,
     as_float,
     as_threefry,
     divide,
@@ -124,12 +125,12 @@ class Problem:
 
     @property
     def weight(self) -> Array:
-        return functools.reduce(jnp.add, [term.weight for term in self.terms])
+        return added([term.weight for term in self.terms])
 
     @property
     def num_observations(self) -> Array:
         """`weight`, or NaN if a term's heads have different totals."""
-        return functools.reduce(jnp.add, [term.num_observations for term in self.terms])
+        return added([term.num_observations for term in self.terms])
 
     @property
     def assumed(self) -> Assumptions:
@@ -173,8 +174,7 @@ class Problem:
 
     def mean(self, totals: Sequence[PyTree]) -> PyTree:
         """Each term's sums over this device's examples, as one mean over all observations."""
-        total = jax.tree.map(lambda *parts: functools.reduce(jnp.add, parts), *totals)
-        return divide(psum(total, self.axis_name), self.weight)
+        return divide(psum(added(totals), self.axis_name), self.weight)
 
 
 def _traced(

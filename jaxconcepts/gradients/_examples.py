@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import optax
 
 from jaxconcepts._core import (
     Array,
     AxisName,
     PyTree,
     Shape,
+    added,
     check_count,
     precise,
     psum,
@@ -105,7 +105,7 @@ def sum_over_examples(
         over_examples(problem, term, lambda chunk: (statistic(chunk), None), entries)[0]
         for term in problem.terms
     ]
-    return psum(functools.reduce(optax.tree.add, totals), problem.axis_name)
+    return psum(added(totals), problem.axis_name)
 
 
 def map_examples(

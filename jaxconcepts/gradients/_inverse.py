@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxconcepts._core import Array, PyTree
+from jaxconcepts._core import Array, PyTree, added
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts._network import Gradients, Layer, LayerGradients, Layout, LeafGradients
 from jaxconcepts.fisher.estimators import formed_entries, in_bases
@@ -28,7 +29,7 @@ class Solved(NamedTuple):
     def inner(self, gradients: Sequence[Gradients]) -> Array:
         """`(E, K, vectors)`."""
         pairs = zip(in_bases(gradients, self.bases), self.vectors, strict=True)
-        return functools.reduce(jnp.add, [own.inner(vectors) for own, vectors in pairs])
+        return added([own.inner(vectors) for own, vectors in pairs])
 
 
 class LayerwiseInverse:
@@ -54,7 +55,7 @@ class LayerwiseInverse:
         roots = [own.root(metric) for own, metric in pairs]
         # A square root of their Gram matrix does as well, and few directions make it small.
         if (count := roots[0].shape[1]) ** 2 < sum(root.shape[-1] for root in roots) or count <= 128:
-            return _matrix_root(functools.reduce(jnp.add, [root @ root.mT for root in roots]))
+            return _matrix_root(added([root @ root.mT for root in roots]))
         return jnp.concatenate(roots, -1)
 
     def solved(self, gradients: Sequence[Gradients]) -> tuple[Solved, Array]:
@@ -84,7 +85,7 @@ class LayerwiseInverse:
             rounding * metric**2 for rounding, metric in zip(self._roundings(), self._metrics, strict=True)
         ]
         value, error = (
-            functools.reduce(jnp.add, [own.squared_norms(m) for own, m in zip(rotated, metrics, strict=True)])
+            added([own.squared_norms(m) for own, m in zip(rotated, metrics, strict=True)])
             for metrics in (self._metrics, errors)
         )
         return value, error > MAX_ERROR * value
@@ -115,7 +116,7 @@ class WholeInverse:
         self._matrix, self._damping = matrix, damping
         zeros = jax.tree.map(jnp.zeros_like, template_of(matrix))
         self._treedef = jax.tree.structure(zeros)
-        self.more_entries = 4 * sum(leaf.size for leaf in jax.tree.leaves(zeros))
+        self.more_entries = 4 * optax.tree.size(zeros)
         self._solve: Any = functools.partial(matrix.solve, damping=damping)
         self._diagonal = jax.tree.leaves(matrix.diagonal() if hasattr(matrix, "diagonal") else zeros)
         if hasattr(matrix, "eigenvalues"):  # This factorises a stored matrix once, outside the loop.
@@ -129,11 +130,7 @@ class WholeInverse:
 
     def root(self, gradients: Sequence[Gradients]) -> Array:
         solved = self._solutions(gradients)
-        return _matrix_root(
-            functools.reduce(
-                jnp.add, [a.flat() @ b.flat().mT for a, b in zip(gradients, solved, strict=True)]
-            )
-        )
+        return _matrix_root(added([a.flat() @ b.flat().mT for a, b in zip(gradients, solved, strict=True)]))
 
     def solved(self, gradients: Sequence[Gradients]) -> tuple[Solved, Array]:
         solved = self._solutions(gradients)

@@ -14,6 +14,7 @@ from jaxconcepts._core import (
     Batch,
     Model,
     PyTree,
+    added,
     compiled,
     in_range,
     live_examples,
@@ -164,7 +165,7 @@ def _noise_ratio(moments: Any) -> Array:
 
 
 def _squared_norms(gradients: Sequence[Gradients]) -> Array:
-    return functools.reduce(jnp.add, [own.squared_norms() for own in gradients])
+    return added([own.squared_norms() for own in gradients])
 
 
 def _safe_sqrt(squares: Array) -> Array:

@@ -23,6 +23,7 @@ from jaxconcepts._core import (
     check_flag,
     compiled,
     in_range,
+    is_list_of_numbers,
     is_tracing,
     on_cpu,
     static_mask,
@@ -171,7 +172,9 @@ def _fit(
 
     def run(cast: Cast) -> Estimate:
         start = as_arrays(
-            jax.tree.map(lambda x: np.asarray(x) if type(x) is float else x, params, is_leaf=_is_list)
+            jax.tree.map(
+                lambda x: np.asarray(x) if type(x) is float else x, params, is_leaf=is_list_of_numbers
+            )
         )
         arguments = model, likelihood, start, as_batch(batch), clusters, bounds, static_mask(mask, params)
         own = request._replace(wide=cast is widened, num_clusters=count)
@@ -222,10 +225,6 @@ def _checked(request: Request, clusters: Any) -> Request:
     return request._replace(tolerance=tolerance, profile=level)
 
 
-def _is_list(node: Any) -> bool:
-    return isinstance(node, list) and all(isinstance(item, float | int | list) for item in node)
-
-
 def _is_local(leaf: Any) -> bool:
     """Whether it is neither traced nor on a mesh."""
     if not isinstance(leaf, jax.Array):
@@ -240,7 +239,7 @@ def _of_term(name: Any, value: Any) -> Any:
 def _columns(batch: Any) -> list[Any]:
     """For each array among the inputs, its column names if it is a data frame."""
     inputs = batch[0] if isinstance(batch, tuple | list) and batch else None
-    leaves = jax.tree.leaves(inputs, is_leaf=_is_list)
+    leaves = jax.tree.leaves(inputs, is_leaf=is_list_of_numbers)
     return [list(map(str, leaf.columns)) if hasattr(leaf, "columns") else None for leaf in leaves]
 
 

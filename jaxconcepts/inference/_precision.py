@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconcepts._core import PyTree, is_floating, is_tracing, jaxprs
+from jaxconcepts._core import PyTree, is_floating, is_list_of_numbers, is_tracing, jaxprs
 
 R = TypeVar("R")
 
@@ -52,7 +52,7 @@ def check_widened(traced: jaxprs.Traced) -> None:
 def _has_64_bits(data: PyTree) -> bool:
     """Python's numbers have them. Integers count only where float32 is too short, or there are no floats."""
     floats, integers = set(), []
-    for leaf in jax.tree.leaves(data, is_leaf=_is_flat_list):
+    for leaf in jax.tree.leaves(data, is_leaf=is_list_of_numbers):
         kinds = list(leaf.dtypes) if hasattr(leaf, "columns") else [getattr(leaf, "dtype", None)]
         for dtype in kinds:
             dtype = np.asarray(leaf).dtype if dtype is None else getattr(dtype, "numpy_dtype", dtype)
@@ -68,10 +68,6 @@ def _has_64_bits(data: PyTree) -> bool:
 
 def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not hasattr(leaf, "sharding")
-
-
-def _is_flat_list(node: Any) -> bool:
-    return isinstance(node, list) and all(isinstance(item, int | float) for item in node)
 
 
 def _on_host(leaf: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconcepts._core import Array, align, over_devices
+from jaxconcepts._core import Array, added, align, over_devices
 from jaxconcepts._core.numerics import nonzero
 from jaxconcepts._network import StoredLayout
 
@@ -32,7 +32,7 @@ class Factors(NamedTuple):
         if len(self.terms) == 1:
             return lefts[0], rights[0]
         left_traces, right_traces = ([diagonal_of(f).sum(-1) for f in side] for side in (lefts, rights))
-        total = functools.reduce(jnp.add, map(jnp.multiply, left_traces, right_traces))
+        total = added(map(jnp.multiply, left_traces, right_traces))
         shares = [trace / nonzero(total) for trace in right_traces]
         return _combination(shares, lefts), _combination(left_traces, rights)
 
@@ -63,7 +63,7 @@ def add_factors(factors: list[Array]) -> Array:
     """Their sum, which is diagonal only if all of them are."""
     if any(factor.ndim == 3 for factor in factors):
         factors = [jax.vmap(jnp.diag)(factor) if factor.ndim == 2 else factor for factor in factors]
-    return functools.reduce(jnp.add, factors)
+    return added(factors)
 
 
 def eigh(factor: Array) -> tuple[Array, Array | None]:

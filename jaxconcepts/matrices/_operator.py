@@ -1,6 +1,5 @@
 """A matrix as products with vectors."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from jaxconcepts._core import (
     Array,
     ArrayLike,
     PyTree,
+    added,
     check_count,
     check_like,
     in_range,
@@ -48,7 +48,7 @@ class Operator(NamedTuple):
             optax.tree.scale(w, product(narrowed))
             for w, product in zip(self.weights, self.products, strict=True)
         ]
-        return optax.tree.cast_like(functools.reduce(optax.tree.add, parts), vector)
+        return optax.tree.cast_like(added(parts), vector)
 
     @precise()
     def quadratic(self, vector: PyTree) -> Array:

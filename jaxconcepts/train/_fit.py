@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from jaxconcepts._core import (
+    REFUSED_TYPES,
     Array,
     ArrayLike,
     AxisName,
@@ -193,7 +194,7 @@ def _start(
             return point, None
         try:
             jax.eval_shape(lambda: [Stepper(task).evaluate(point, own) for own in first_batches(position)])
-        except (TypeError, ValueError, IndexError):  # They must be indices or counters.
+        except REFUSED_TYPES:  # They must be indices or counters.
             point = strongly_typed(given)
         return point, None
     point, opt_state = as_arrays(

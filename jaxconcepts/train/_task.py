@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts._core import (
+    REFUSED_TYPES,
     Array,
     AxisName,
     PyTree,
@@ -68,7 +69,7 @@ class Task(NamedTuple):
         def init(params: PyTree) -> optax.OptState:
             if not all(map(is_floating, jax.tree.leaves(params))):
                 # optax's moments take their leaf's type, but an optimizer that runs the model needs indices.
-                with contextlib.suppress(TypeError, ValueError, IndexError):
+                with contextlib.suppress(*REFUSED_TYPES):
                     return optimizer.init(integers_as_floats(params))
             return optimizer.init(params)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxconcepts._core import (
     Array,
     PyTree,
+    added,
     align,
     expand_weights,
     live_examples,
@@ -103,9 +104,9 @@ class ChunkPasses:
         """The same with `(A·basis)ᵀ(A·basis)`, and sizes of the columns of `A` that cannot overflow."""
         totals, parts = self._scoring
         parts = [part.reshape(-1, self._method.size) for part in parts]
-        sizes = _added(jnp.abs(part).sum(0) for part in parts)
+        sizes = added(jnp.abs(part).sum(0) for part in parts)
         parts = parts if basis is None else [part @ basis for part in parts]
-        return totals | {"gram": _added(part.T @ part for part in parts), "sizes": sizes}
+        return totals | {"gram": added(part.T @ part for part in parts), "sizes": sizes}
 
     def leverages(self, axes: Array) -> list[Array]:
         """How many of the parameters each output has had to itself."""
@@ -349,11 +350,7 @@ def is_relative(loss: HeadLoss) -> bool:
 
 
 def _sum(arrays: Any) -> Array:
-    return _added(map(jnp.sum, arrays))
-
-
-def _added(arrays: Any) -> Array:
-    return functools.reduce(jnp.add, arrays)
+    return added(map(jnp.sum, arrays))
 
 
 def _map(function: Callable[[Array], Any], vectors: Array) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconcepts._core import PyTree, align
+from jaxconcepts._core import PyTree, added, align
 from jaxconcepts.inference._fitting._normal_equations import Frame, factor_by_gram
 from jaxconcepts.inference._fitting._passes import (
     HeadLoss,
@@ -64,7 +64,7 @@ class TotalLoss:
         return [term.run(passes, params, units, least) for term in self.terms]
 
     def sum(self, params: Any, least: int = 0, **passes: Any) -> dict[str, Any]:
-        return _added([sums for sums, _ in self.over_terms(params, least, **passes)])
+        return added([sums for sums, _ in self.over_terms(params, least, **passes)])
 
     def by_group(self, values: list[Any]) -> Any:
         """Numbers for each of `losses`, added up within the groups that share a dispersion."""
@@ -112,7 +112,7 @@ class TotalLoss:
         if not self.is_large and sum(term.entries for term in self.terms) <= _MAX_QR_ENTRIES:
             sums, rows = zip(*self.over_terms(params, rows=None), strict=True)
             stacked = xp.concatenate([own["rows"].reshape(-1, self.size) for own in rows])
-            return _added(list(sums))["rows"], triangular_factor(stacked.astype(params.dtype)), None
+            return added(list(sums))["rows"], triangular_factor(stacked.astype(params.dtype)), None
         identity = xp.eye(self.size, dtype=params.dtype)
         frame = Frame(identity, identity) if previous is None else previous.frame
         found = factor_by_gram(lambda basis: self.sum(params, gram=basis)["gram"], frame, self.dtype)
@@ -154,7 +154,3 @@ def _largest(array: Any) -> Any:
     """The size of the largest finite entry."""
     xp = namespace(array)
     return xp.where(xp.isfinite(array), abs(1.0 * array), 0).max(initial=0)
-
-
-def _added(trees: list[PyTree]) -> PyTree:
-    return functools.reduce(lambda a, b: jax.tree.map(lambda x, y: x + y, a, b), trees)

@@ -15,6 +15,7 @@ from jax import lax
 from jaxconcepts._core import (
     Array,
     PyTree,
+    added,
     chunk_entries,
     jaxprs,
     observation_shape,
@@ -93,7 +94,7 @@ class ChunkedTerm:
         totals, rows = None, []
         for (sums, own), fresh in _one_ahead(self._dispatched(program, size)):
             sums = jax.tree.map(lambda leaf: np.asarray(leaf, float), sums)
-            totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
+            totals = sums if totals is None else added([totals, sums])
             rows.append(jax.tree.map(lambda leaf, fresh=fresh: np.asarray(leaf)[fresh], own))
         return totals, jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
 

@@ -17,12 +17,11 @@ from jaxconcepts._core import (
     as_batch,
     check_choice,
     nan_where,
-    positive,
     refuse_if,
     static_mask,
 )
 from jaxconcepts.gradients import batches_of
-from jaxconcepts.inference._posterior._laplace import Laplace, laplace
+from jaxconcepts.inference._posterior._laplace import Laplace, check_prior, laplace
 from jaxconcepts.inference._posterior._tuning import Tuner
 from jaxconcepts.inference._precision import in_data_precision
 from jaxconcepts.likelihoods import Likelihood
@@ -77,8 +76,7 @@ def posterior(
     check_choice("structure", structure, _STRUCTURES)
     if prior_precision is not None and validation is not None:
         raise ValueError("validation chooses the prior, so prior_precision must be None with it, got both")
-    if isinstance(prior_precision, int | float):
-        positive("prior_precision", prior_precision)
+    check_prior(prior_precision)
     batches = list(batches_of("data", data, likelihood))
     held_out = None if validation is None else list(batches_of("validation", validation, likelihood))
     if not batches or held_out == []:

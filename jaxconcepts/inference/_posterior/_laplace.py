@@ -143,13 +143,18 @@ def laplace(matrix: StoredMatrix, params: PyTree, prior_precision: ArrayLike | N
         )
     total_count(matrix)
     mask_of(matrix, params)
-    if isinstance(prior_precision, int | float) and not 0 < prior_precision < math.inf:
-        raise ValueError(f"prior_precision must be positive and finite, got {prior_precision!r}")
+    check_prior(prior_precision)
     params, precision, lost = in_data_precision(
         lambda _: _prior(matrix, params, prior_precision), matrix, params
     )
     refuse_if(lost, ROUNDING)
     return Laplace(matrix, params, precision)
+
+
+def check_prior(precision: ArrayLike | None) -> None:
+    """Refuse a wrong number before any work is done. A wrong array gives NaN."""
+    if isinstance(precision, int | float) and not 0 < precision < math.inf:
+        raise ValueError(f"prior_precision must be positive and finite, got {precision!r}")
 
 
 @compiled()

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxconcepts._core import Array, PyTree, observation_shape, precise, weighted, with_auto_axes
+from jaxconcepts._core import Array, PyTree, added, observation_shape, precise, weighted, with_auto_axes
 from jaxconcepts._network import Outputs, compared, map_chunks
 from jaxconcepts.fisher.estimators import Exact, HeadPart, Problem, TracedTerm
 from jaxconcepts.inference._posterior._laplace import Laplace, distribution_of
@@ -27,7 +26,7 @@ def _summed(statistic: Callable[[HeadPart], PyTree]) -> Callable[..., PyTree]:
 
         def run(*arguments: Any) -> PyTree:
             terms = Problem.of(*arguments, directions=Exact(), pool_heads=True).terms  # type: ignore[misc]
-            return functools.reduce(optax.tree.add, [own for term in terms for own in of_term(term)])
+            return added([own for term in terms for own in of_term(term)])
 
         return with_auto_axes(run, model, likelihood, params, batch)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxconcepts import fisher
-from jaxconcepts._core import Array, Batch, PyTree, compiled, freeze, nan_where, thaw, with_auto_axes
+from jaxconcepts._core import Array, Batch, PyTree, added, compiled, freeze, nan_where, thaw, with_auto_axes
 from jaxconcepts.fisher.estimators import Exact, Problem
 from jaxconcepts.inference._posterior import _scores
 from jaxconcepts.inference._posterior._evidence import (
@@ -158,7 +158,7 @@ class Tuner:
 
     def _total(self, statistic: Callable[..., PyTree], dispersions: Sequence[Array]) -> PyTree:
         arguments = self.model, self._likelihood(dispersions), self.params
-        return functools.reduce(optax.tree.add, (statistic(*arguments, batch) for batch in self.batches))
+        return added(statistic(*arguments, batch) for batch in self.batches)
 
     def _with_prior(self, matrix: Any, precision: Array | None, dispersions: Sequence[Array]) -> Laplace:
         if precision is None:
