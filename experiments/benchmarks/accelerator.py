@@ -23,7 +23,13 @@ CORE = [
     "not split_as_the_parameters",  # That needs four devices.
 ]
 ACCURACY = ["tests/information/test_accuracy.py", "tests/losses", "tests/likelihoods", "-k", "exact or keeps"]
-BENCHMARKS = [["losses"], ["training", "speeds"], ["linear_losses", "cross_entropy", "each_token"]]
+BENCHMARKS = [
+    ["losses"],
+    ["linear_losses", "cross_entropy", "each_token"],
+    ["curvature", "growth_with_the_batch", "transformer"],
+    ["training", "speeds", "5"],
+    ["optimizers", "classifier"],
+]
 
 
 def run(arguments: list[str], seconds: float, **settings: str) -> tuple[bool, str]:

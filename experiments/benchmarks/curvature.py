@@ -1,6 +1,7 @@
 """What curvature costs in gradients' worth, and how that grows with the batch and the depth."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -91,6 +92,5 @@ def growth_with_the_depth() -> None:
 
 
 if __name__ == "__main__":
-    growth_with_the_batch()
-    transformer()
-    growth_with_the_depth()
+    for part in sys.argv[1:] or ["growth_with_the_batch", "transformer", "growth_with_the_depth"]:
+        globals()[part]()

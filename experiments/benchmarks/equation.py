@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import optax
 import jaxconcepts as jc
 from experiments.benchmarks.optimizers import soap
 from experiments.benchmarks.tasks import perceptron
+from experiments.benchmarks.timing import work_clock
 
 SOAP_STEPS = 3000
 network, init = perceptron(2, 48, 48, 48, 1)
@@ -60,9 +60,9 @@ def main() -> None:
 
         point = start, optimizer.init(start)
         jax.block_until_ready(step(*step(*point)))
-        began = time.process_time()
+        began = work_clock()
         for count in itertools.count(1):
-            point, took = jax.block_until_ready(step(*point)), time.process_time() - began
+            point, took = jax.block_until_ready(step(*point)), work_clock() - began
             if count >= steps or took >= seconds:
                 break
         error = np.linalg.norm(network(point[0], anywhere) - solution(anywhere)) / np.linalg.norm(

@@ -10,7 +10,6 @@ import functools
 import itertools
 import json
 import pathlib
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ import optax
 
 import jaxconcepts as jc
 from experiments.benchmarks.tasks import TASKS, Task
+from experiments.benchmarks.timing import work_clock
 
 # Each rival's steps, then its arguments. `--search` finds the rate anew, on seed 0.
 SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -122,10 +122,10 @@ class Track:
         rng, traced = np.random.default_rng(seed), jax.device_put(settings)
         params, batches = self.task.init(rng), self.task.batches(rng)
         self.gradient(params, example := next(batches))
-        start, state = time.process_time(), make(*settings).init(params)
+        start, state = work_clock(), make(*settings).init(params)
         if make not in self.programs:
             program = jax.jit(step).lower(traced, params, state, example).compile()
-            self.programs[make] = program, time.process_time() - start
+            self.programs[make] = program, work_clock() - start
         (program, compiling), gradients, unit = self.programs[make], 0.0, 1.0
         for count, batch in enumerate(map(jax.device_put, itertools.islice(batches, settings[0]))):
             if count % STEPS_A_GRADIENT == 0:
@@ -153,8 +153,8 @@ class Track:
 
 
 def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
-    start = time.process_time()
-    return jax.block_until_ready(function(*args)), time.process_time() - start
+    start = work_clock()
+    return jax.block_until_ready(function(*args)), work_clock() - start
 
 
 def rivals_on(track: Track, name: str, seed: int, search: bool) -> dict[str, Run]:

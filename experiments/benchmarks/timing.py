@@ -18,16 +18,17 @@ def take_turns(contenders: Mapping[str, Callable[[], Any]], rounds: int = 21) ->
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
-def work_in_turns(calls: Sequence[Callable[[], Any]], seconds: float = 0.1) -> list[float]:
-    """Each call's median time, over at least five rounds and about `seconds`, after one that compiles.
+def work_clock() -> float:
+    """On a CPU the seconds of all cores together, which other programs hardly change. Else the clock's."""
+    return time.process_time() if jax.default_backend() == "cpu" else time.perf_counter()
 
-    On a CPU it is the time of all cores together, which other programs on the machine hardly change.
-    """
-    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
+
+def work_in_turns(calls: Sequence[Callable[[], Any]], seconds: float = 0.1) -> list[float]:
+    """Each call's median work, over at least five rounds and about `seconds`, after one that compiles."""
     jax.block_until_ready([call() for call in calls])
-    times, end = [], clock() + seconds
-    while len(times) < 5 or clock() < end:
-        times.append([_seconds(call, clock) for call in calls])
+    times, end = [], work_clock() + seconds
+    while len(times) < 5 or work_clock() < end:
+        times.append([_seconds(call, work_clock) for call in calls])
     return list(map(statistics.median, zip(*times, strict=True)))
 
 

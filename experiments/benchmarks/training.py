@@ -52,7 +52,7 @@ def by_hand(objective: Callable[..., Any]) -> Callable[..., Any]:
     return loop
 
 
-def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int) -> None:
+def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int, seconds: float) -> None:
     model, params, batch = problem
     objective = functools.partial(jc.risk.nll, model, CATEGORICAL)
     loop, placed = by_hand(objective), jax.device_put(batch)
@@ -64,7 +64,7 @@ def speed(name: str, problem: tuple[Callable[..., Any], Any, Any], steps: int) -
         "arrays": lambda: jc.train.fit(objective, params, ADAM, batch, steps=steps),
         "call": lambda: jc.train.fit(objective, params, ADAM, batch, steps=1),
     }
-    hand, stream, placed_hand, placed_stream, arrays, call = work_in_turns(list(contenders.values()), 40)
+    hand, stream, placed_hand, placed_stream, arrays, call = work_in_turns(list(contenders.values()), seconds)
     # A call traces the objective once, however many steps it takes.
     pairs = (stream, hand), (placed_stream, placed_hand), (arrays, hand)
     ratios = "".join(f"{(own - call) * steps / (steps - 1) / peer:9.2f}" for own, peer in pairs)
@@ -111,12 +111,17 @@ def sweep(fits: int = 500) -> None:
             )
 
 
-def speeds() -> None:
+def speeds(seconds: float | str = 40) -> None:
+    """Each model is timed for about `seconds`."""
     print(f"{'':28}{'hand, a step':>12}{'NumPy':>9}{'JAX':>9}{'arrays':>9}{'one-step call':>14}")
-    speed("16-32-10, 32 examples", mlp([16, 32, 10], 32), 2000)
-    speed("784-256-128-10, 128", mlp([784, 256, 128, 10], 128), 500)
-    speed("six layers of 768, 32", mlp([768] * 7, 32), 100)
-    speed("transformer, 16 × 64 tokens", transformer(), 20)
+    problems = {
+        "16-32-10, 32 examples": (mlp([16, 32, 10], 32), 2000),
+        "784-256-128-10, 128": (mlp([784, 256, 128, 10], 128), 500),
+        "six layers of 768, 32": (mlp([768] * 7, 32), 100),
+        "transformer, 16 × 64 tokens": (transformer(), 20),
+    }
+    for name, (problem, steps) in problems.items():
+        speed(name, problem, steps, float(seconds))
 
 
 def peaks() -> None:
