@@ -12,6 +12,8 @@ from jaxconcepts._core import (
     as_arrays,
     cast_like,
     check_like,
+    is_tracing,
+    on_cpu,
     static_mask,
     zeros_for,
 )
@@ -69,3 +71,14 @@ def as_gradients(grads: PyTree) -> PyTree:
         return jnp.zeros(leaf.shape, bool) if getattr(leaf, "dtype", None) == jax.dtypes.float0 else leaf
 
     return as_arrays(jax.tree.map(usable, grads))
+
+
+def unfolded(gradient: Array) -> Array:
+    """The same array, made by the product that JAX wrote. It has no effect within an inner `jit`.
+
+    A weight's gradient is a transposed product. Unless something else reads that product, XLA folds the
+    transposition into its operands. On a CPU that makes a sequence model's step up to a third longer.
+    """
+    if gradient.ndim < 2 or not (on_cpu() and is_tracing()):
+        return gradient
+    return jax.lax.optimization_barrier((gradient, gradient.T))[0]

@@ -29,6 +29,7 @@ from jaxconcepts.optim._leaves import (
     in_form_of,
     select,
     trained_leaves,
+    unfolded,
     vector_for,
 )
 from jaxconcepts.optim._setup import check_static_count
@@ -119,7 +120,7 @@ def soap(
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, SoapState]:
         grads = as_gradients(updates)
         trained = trained_leaves(grads, None)
-        directions, state = _update(select(trained, grads), state, options)
+        directions, state = _update(tuple(map(unfolded, select(trained, grads))), state, options)
         return as_updates(trained, directions, grads), state
 
     return optax.chain(

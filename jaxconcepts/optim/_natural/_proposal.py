@@ -10,9 +10,9 @@ from jaxconcepts._core import Array, Batch, PyTree, has_finite_sum, precise, wit
 from jaxconcepts.fisher.estimators import Exact, Probed, Problem, Sampled
 from jaxconcepts.optim._curvature import Curvature, Estimated
 from jaxconcepts.optim._estimates import blend, knows_fisher
-from jaxconcepts.optim._leaves import Leaves, in_form_of
+from jaxconcepts.optim._leaves import Leaves, in_form_of, unfolded
 from jaxconcepts.optim._natural import _lengths
-from jaxconcepts.optim._natural._preconditioner import Damping, Preconditioner
+from jaxconcepts.optim._natural._preconditioner import Damping, Preconditioner, roles_of
 from jaxconcepts.optim._natural._regime import Options, Regime
 from jaxconcepts.optim._natural._rules import Forecast, Rules
 from jaxconcepts.optim._natural._state import NaturalGradientState
@@ -84,6 +84,7 @@ def _propose(
 ) -> Proposal:
     preconditioner, count = PRECONDITIONERS[setup.structure], state.count
     problem = with_directions(preconditioner, setup.problem(params, batch, state.curvature.key()))
+    gradients = gradients if preconditioner.is_exact else (_unfolded_where_shared(problem, *gradients),)
     gradients = optax.tree.cast(gradients, state.damping.dtype)
     # No direction waits for this, so a layer's can be found while the backward pass is still under way.
     usable = has_finite_sum((gradients[0], value))
@@ -118,6 +119,12 @@ def _propose(
     )
     share = jnp.where(is_sound, share, 0)
     return Proposal(step.updates, new, step.forecast, regime.is_modelled & is_sound, share)
+
+
+def _unfolded_where_shared(problem: Problem, gradients: Leaves) -> Leaves:
+    """With one row for each example, a layer's gradient is quicker folded."""
+    shared = [index for index, role in roles_of(problem).items() if role.is_shared]
+    return tuple(unfolded(leaf) if index in shared else leaf for index, leaf in enumerate(gradients))
 
 
 def _has_drifted(state: NaturalGradientState, value: Array, forecast: Forecast) -> Array:
