@@ -72,8 +72,8 @@ def soap(
     """Adam in the eigenbasis of each weight's gradient covariances (Vyas et al., 2024), for any loss.
 
     The factors are running means of `G R⁻¹ Gᵀ` and `Gᵀ L⁻¹ G`, each whitened by the other as in KL-SOAP (Lin
-    et al., 2025). A leaf with more than two axes is read as the squarest matrix that keeps their order. A
-    vector gets plain Adam.
+    et al., 2025) and scaled to a trace of 1. A leaf with more than two axes is read as the squarest matrix
+    that keeps their order. A vector gets plain Adam.
 
     Args:
         learning_rate: A number or a schedule. Adam's is a good start, and it needs a warm-up as much.
@@ -178,7 +178,9 @@ def _observed(sides: tuple[Side, ...], gradient: Array, decay: Array) -> tuple[S
             moments = jnp.sum(rows**2, 1 - axis)
         else:
             moments = rows.T @ rows if axis else rows @ rows.T
-        return side._replace(factor=blend(side.factor, moments[None], decay))
+        # Every step counts alike, or the large gradients of the start would hold the basis for long.
+        shares = divide(moments[None], jnp.sum(diagonal_of(moments[None])))
+        return side._replace(factor=blend(side.factor, shares, decay))
 
     return tuple(observed(*pair) for pair in enumerate(sides))
 

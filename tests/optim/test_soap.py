@@ -31,6 +31,19 @@ def test_rotating_the_gradients_rotates_the_updates(x64):
     assert_close(turned, left @ np.array(plain) @ right, 1e-5)
 
 
+def test_a_large_early_gradient_does_not_hold_the_basis(x64):
+    soap, gradients = jc.optim.soap(0.1, refresh_every=3), np.float64(normal(12, 4, 4))
+
+    def factors(gradients):
+        def step(state, gradient):
+            return soap.update(gradient, state)[1], None
+
+        (sides,) = jax.lax.scan(step, soap.init(gradients[0]), gradients)[0][0].sides
+        return [side.basis @ side.factor @ side.basis.mT for side in sides]
+
+    assert_close(factors(gradients * np.geomspace(1e3, 1, 12)[:, None, None]), factors(gradients), 1e-6)
+
+
 def test_it_solves_a_badly_conditioned_problem_that_adam_does_not():
     mixing = (
         np.linalg.qr(normal(16, 16))[0]
